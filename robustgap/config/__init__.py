@@ -1,0 +1,1 @@
+"""From Hydra to frozen, validated dataclasses. Nothing here imports torch."""

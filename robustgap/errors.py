@@ -1,0 +1,17 @@
+"""The errors that commands print as a message, with no traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class Refusal(ValueError):
+    """Input that cannot be used. The message names the cause and the remedy."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the closest of `known`, or else lists them."""
+    by_lower = {name.lower(): name for name in known}
+    close = get_close_matches(word.lower(), by_lower, n=1)
+    if close:
+        return f"Did you mean '{by_lower[close[0]]}'?"
+    return f"Choose from: {', '.join(sorted(by_lower.values()))}."

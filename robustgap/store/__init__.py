@@ -1,0 +1,1 @@
+"""Run folders on disk. Only `store.tensors` imports torch."""
