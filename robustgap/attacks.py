@@ -1,0 +1,112 @@
+"""One PGD loop. The objective, the norm and the start vary."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from robustgap.config.recipe import Attack
+
+Network = Callable[[Tensor], Tensor]
+"""From images in [0, 1] to logits."""
+
+Objective = Callable[[Tensor], Tensor]
+"""From float32 logits to one value an example, which the attack raises."""
+
+
+def cross_entropy(y: Tensor) -> Objective:
+    return lambda logits: F.cross_entropy(logits, y, reduction="none")
+
+
+def divergence_from(clean_logits: Tensor) -> Objective:
+    return lambda logits: kl(clean_logits, logits)
+
+
+def kl(logits: Tensor, other: Tensor) -> Tensor:
+    """KL(p, p') for each example. Log-softmax keeps the gradients finite where p underflows."""
+    log_p = logits.log_softmax(1)
+    return (log_p.exp() * (log_p - other.log_softmax(1))).sum(1)
+
+
+def uniform_start(x: Tensor, attack: Attack, generator: torch.Generator | None) -> Tensor:
+    """Offsets that are uniform in the attack's ball."""
+    if attack.norm == "linf":
+        return torch.empty_like(x, memory_format=torch.contiguous_format).uniform_(
+            -attack.eps, attack.eps, generator=generator
+        )
+    direction = _unit(torch.randn(x.shape, generator=generator, device=x.device))
+    radius = torch.rand(_per_example(x), generator=generator, device=x.device)
+    return direction * attack.eps * radius ** (1 / x[0].numel())
+
+
+def gaussian_start(x: Tensor, generator: torch.Generator | None) -> Tensor:
+    """Small offsets, for objectives whose gradient vanishes at `x` itself."""
+    return 0.001 * torch.randn(x.shape, generator=generator, device=x.device)
+
+
+def pgd(
+    network: Network, x: Tensor, objective: Objective, attack: Attack, start: Tensor | None = None
+) -> Tensor:
+    """The last iterate of projected gradient ascent from `x + start`.
+
+    A module is attacked in eval mode, and keeps its weights, buffers, `.grad` and mode.
+    """
+    x = x.detach()
+    if attack.eps == 0:
+        return x.clone()
+    if attack.norm == "linf":
+        low, high = (x - attack.eps).clamp_(min=0), (x + attack.eps).clamp_(max=1)
+
+    def project(point: Tensor) -> Tensor:
+        if attack.norm == "linf":
+            return point.clamp(low, high)
+        offset = point - x
+        return (x + offset * (attack.eps / _length(offset)).clamp(max=1)).clamp_(0, 1)
+
+    adversarial = project(x if start is None else x + start)
+    with evaluating(network):
+        for _ in range(attack.steps):
+            gradient = input_gradient(network, adversarial, objective)
+            direction = gradient.sign() if attack.norm == "linf" else _unit(gradient)
+            adversarial = project(adversarial.add(direction, alpha=attack.step_size))
+    return adversarial
+
+
+def input_gradient(network: Network, x: Tensor, objective: Objective) -> Tensor:
+    """Each example's gradient of its own objective."""
+    x = x.detach().requires_grad_()
+    with torch.enable_grad():
+        # A sum, since a mean would shrink small gradients towards underflow.
+        total = objective(network(x).to(x.dtype)).sum()
+    return torch.autograd.grad(total, x)[0]
+
+
+@contextmanager
+def evaluating(network: Network) -> Iterator[None]:
+    """Eval mode for the block; afterwards each submodule has its own mode again."""
+    modules = network.modules() if isinstance(network, nn.Module) else ()
+    training = [module for module in modules if module.training]
+    for module in training:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+def _per_example(x: Tensor) -> tuple[int, ...]:
+    return (len(x),) + (1,) * (x.dim() - 1)
+
+
+def _length(x: Tensor) -> Tensor:
+    return x.flatten(1).norm(dim=1).view(_per_example(x))
+
+
+def _unit(x: Tensor) -> Tensor:
+    # Scaled first, since the square of a tiny gradient underflows. Zero stays zero.
+    largest = x.flatten(1).abs().amax(1).view(_per_example(x))
+    scaled = x / torch.where(largest > 0, largest, 1)
+    return scaled / _length(scaled).clamp(min=1)

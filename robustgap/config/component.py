@@ -1,0 +1,45 @@
+"""A function named by `_target_`, with its settings: a model, a method or a measure."""
+
+import inspect
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+from robustgap.errors import Refusal, suggest
+
+
+@dataclass(frozen=True)
+class Component:
+    target: str
+    params: dict[str, Any] = field(default_factory=dict)
+    revision: int | None = None  # raised by its author when the function's results change
+
+    @property
+    def built_in(self) -> bool:
+        return self.target.startswith("robustgap.")
+
+    def identity(self) -> dict[str, Any]:
+        # Built-ins go by public name, so that moving them changes no id. Other functions go by
+        # their whole path, so that two of one name never share a result.
+        name = self.target.rpartition(".")[2] if self.built_in else self.target
+        return {"function": name, "params": self.params, "revision": self.revision}
+
+    def load(self, supplied: Collection[str] = ()) -> Callable[..., Any]:
+        """Import the function and bind its settings. `supplied` names what the caller passes."""
+        module, _, name = self.target.rpartition(".")
+        try:
+            function = getattr(import_module(module), name)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise Refusal(
+                f"_target_ {self.target} cannot be imported ({error}). Put its file in the "
+                "folder given by --config-dir, or on PYTHONPATH."
+            ) from None
+        accepted = inspect.signature(function).parameters
+        if not any(p.kind is p.VAR_KEYWORD for p in accepted.values()):
+            known = [key for key in accepted if key not in supplied]
+            for key in self.params.keys() - set(known):
+                hint = suggest(key, known) if known else "It takes none."
+                raise Refusal(f"{self.target} has no setting '{key}'. {hint}")
+        return partial(function, **self.params)

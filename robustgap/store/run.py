@@ -1,0 +1,170 @@
+"""A run's folder: what it holds, and who may write to it."""
+
+import csv
+import io
+import logging
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from robustgap.config.recipe import Labels, Recipe
+from robustgap.config.records import from_record, to_record
+from robustgap.errors import Refusal
+from robustgap.store.files import TEMPORARY, damaged, read_json, write_json, write_text
+
+FORMAT = 1
+
+History = list[dict[str, float]]
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Result:
+    """How a training ended. It is written last, so its presence means that all else is there."""
+
+    status: str  # done or diverged
+    epochs: int  # those completed
+    best_epoch: int | None  # None if there was nothing to select on
+    flags: tuple[str, ...] = ()
+    train_seconds: float = 0.0
+    seconds: float = 0.0  # with the evaluations between epochs
+
+    def epoch_of(self, checkpoint: str) -> int | None:
+        named = {"init": 0, "best": self.best_epoch, "last": self.epochs}
+        return named[checkpoint] if checkpoint in named else int(checkpoint.removeprefix("epoch"))
+
+
+def kept(epoch: int) -> str:
+    """The checkpoint name of a kept epoch."""
+    return f"epoch{epoch:04d}"
+
+
+def read_versioned(path: Path) -> dict[str, Any] | None:
+    """Read a record that states its format, refusing one that a later release wrote."""
+    record = read_json(path)
+    if record is not None:
+        if not isinstance(record.get("format"), int):
+            raise damaged(path, "it states no format")
+        if record["format"] > FORMAT:
+            raise Refusal(
+                f"{path} has format {record['format']}, and this robustgap reads up to format "
+                f"{FORMAT}. Upgrade robustgap to open it."
+            )
+    return record
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+
+    @classmethod
+    def at(cls, out: Path, run_id: str) -> "Run":
+        return cls(out / "runs" / run_id)
+
+    @property
+    def id(self) -> str:
+        return self.folder.name
+
+    def weights(self, checkpoint: str) -> Path:
+        return self.folder / "weights" / f"{checkpoint}.safetensors"
+
+    def measures(self, checkpoint: str) -> Path:
+        return self.folder / "measures" / checkpoint
+
+    def record(self) -> dict[str, Any] | None:
+        """run.json, or None if the run has not started."""
+        return read_versioned(self.folder / "run.json")
+
+    def save_record(self, record: dict[str, Any]) -> None:
+        write_json(self.folder / "run.json", to_record({"format": FORMAT, **record}))
+
+    def recipe(self) -> tuple[Recipe, Labels]:
+        record = self.record()
+        if record is None:
+            raise Refusal(f"There is no run at {self.folder}. `robustgap status` lists the runs.")
+        try:
+            return from_record(Recipe, record["recipe"]), record["labels"]
+        except (KeyError, TypeError, ValueError) as error:
+            raise damaged(self.folder / "run.json", repr(error)) from None
+
+    def result(self) -> Result | None:
+        """None until the training has ended."""
+        self.record()  # refuses a newer format
+        path = self.folder / "result.json"
+        try:
+            return from_record(Result, read_json(path))
+        except TypeError as error:
+            raise damaged(path, error) from None
+
+    def save_result(self, result: Result) -> None:
+        write_json(self.folder / "result.json", to_record(result))
+
+    def history(self) -> History:
+        path = self.folder / "history.csv"
+        if not path.exists():
+            return []
+        try:
+            rows = csv.DictReader(path.read_text().splitlines())
+            return [
+                {key: math.nan if cell == "" else float(cell) for key, cell in row.items()}
+                for row in rows
+            ]
+        except (TypeError, ValueError, csv.Error) as error:
+            raise damaged(path, error) from None
+
+    def save_history(self, history: History) -> None:
+        text = io.StringIO()
+        writer = csv.writer(text, lineterminator="\n")
+        writer.writerows(row.keys() for row in history[:1])
+        for row in history:
+            writer.writerow("" if math.isnan(cell) else f"{cell:.8g}" for cell in row.values())
+        write_text(self.folder / "history.csv", text.getvalue())
+
+    def failure(self) -> dict[str, Any] | None:
+        """The stage, cause and log of the last attempt, if that attempt raised."""
+        return read_json(self.folder / "failure.json")
+
+    def save_failure(self, stage: str, cause: str, trace: str) -> None:
+        path = self.folder / "failure.log"
+        write_text(path, trace)
+        write_json(self.folder / "failure.json", {"stage": stage, "cause": cause, "log": str(path)})
+
+    def clear_failure(self) -> None:
+        (self.folder / "failure.json").unlink(missing_ok=True)
+        (self.folder / "failure.log").unlink(missing_ok=True)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Be the folder's only writer. The system frees the lock of a process that dies."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.folder / ".lock")
+        try:
+            lock.acquire(timeout=1)  # long enough to outlast a glance by `busy`
+        except Timeout:
+            log.warning("Another process is working on %s; waiting for it.", self.folder)
+            lock.acquire()
+        try:
+            for leftover in self.folder.rglob(TEMPORARY):
+                leftover.unlink()
+            yield
+        finally:
+            lock.release()
+
+    def busy(self) -> bool:
+        """Whether some process holds the lock now."""
+        path = self.folder / ".lock"
+        if not path.exists():
+            return False
+        try:
+            with FileLock(path, timeout=0):
+                return False
+        except Timeout:
+            return True
+        except PermissionError:  # someone else's folder
+            return False

@@ -1,0 +1,69 @@
+"""Stored measures: one file for each checkpoint, measure and settings hash."""
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from robustgap.config.measuring import Measuring
+from robustgap.config.records import from_record, to_record
+from robustgap.store.files import damaged, read_json, write_json
+
+
+@dataclass(frozen=True)
+class Value:
+    """One measured number. One that does not exist is NaN and has a `reason`."""
+
+    value: float
+    stderr: float | None = None
+    n: int | None = None
+    reason: str | None = None
+    flags: tuple[str, ...] = ()  # such as "censored" or "zero_gradients"
+    details: dict[str, float] = field(default_factory=dict)
+    per_example: tuple[float, ...] | None = None  # kept only where a report draws them
+
+    @classmethod
+    def absent(cls, reason: str) -> "Value":
+        return cls(math.nan, reason=reason)
+
+
+Values = dict[str, Value]
+"""By column name. Most measures give one column; the errors give several."""
+
+
+def _path(folder: Path, measuring: Measuring, name: str) -> Path:
+    # The hash is in the name, so that studies with different settings can share a run.
+    return folder / f"{name}.{measuring.key(name)}.json"
+
+
+def missing(folder: Path, measuring: Measuring) -> list[str]:
+    return [name for name in measuring.measures if not _path(folder, measuring, name).exists()]
+
+
+def save(folder: Path, measuring: Measuring, name: str, values: Values) -> None:
+    settings = {
+        "measure": measuring.measures[name],
+        "attack": measuring.attack,
+        "sampling": measuring.sampling,
+    }
+    record = {"settings_hash": measuring.key(name), "settings": settings, "values": values}
+    write_json(_path(folder, measuring, name), to_record(record))
+
+
+def load(folder: Path, measuring: Measuring, name: str) -> Values:
+    """One measure's columns; none if it has not been taken with these settings."""
+    path = _path(folder, measuring, name)
+    record = read_json(path)
+    if record is None:
+        return {}
+    try:
+        return {column: from_record(Value, value) for column, value in record["values"].items()}
+    except (KeyError, TypeError, AttributeError, ValueError) as error:
+        raise damaged(path, repr(error)) from None
+
+
+def load_all(folder: Path, measuring: Measuring) -> Values:
+    return {
+        column: value
+        for name in measuring.measures
+        for column, value in load(folder, measuring, name).items()
+    }
