@@ -1,0 +1,4 @@
+# ResNet-18 in its CIFAR form.
+_target_: robustgap.models.resnet
+depth: 18
+width: 64

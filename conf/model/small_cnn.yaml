@@ -1,0 +1,3 @@
+# Four convs and three dense layers, without batch norm, for 28x28 images.
+_target_: robustgap.models.small_cnn
+width: 32

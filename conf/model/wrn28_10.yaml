@@ -1,0 +1,4 @@
+# Wide ResNet 28-10.
+_target_: robustgap.models.wide_resnet
+depth: 28
+width: 10

@@ -1,0 +1,4 @@
+# Wide ResNet 34-10.
+_target_: robustgap.models.wide_resnet
+depth: 34
+width: 10

@@ -1,0 +1,19 @@
+"""The built-in architectures. Each takes normalised images; `build` adds the normalisation."""
+
+from robustgap.models.building import Normalize, build, with_normalization
+from robustgap.models.resnets import preact_resnet, resnet
+from robustgap.models.small import small_cnn, tiny_cnn, tiny_preact, tiny_resnet
+from robustgap.models.wide import wide_resnet
+
+__all__ = [
+    "Normalize",
+    "build",
+    "preact_resnet",
+    "resnet",
+    "small_cnn",
+    "tiny_cnn",
+    "tiny_preact",
+    "tiny_resnet",
+    "wide_resnet",
+    "with_normalization",
+]

@@ -1,0 +1,92 @@
+"""ResNets in their CIFAR form, under the layer names that public checkpoints use."""
+
+from torch import Tensor, nn
+from torch.nn.functional import relu
+
+from robustgap.errors import Refusal
+
+BLOCKS = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3)}
+
+
+def conv(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> nn.Conv2d:
+    return nn.Conv2d(inputs, outputs, kernel, stride, padding=kernel // 2, bias=False)
+
+
+class BasicBlock(nn.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        super().__init__()
+        self.conv1 = conv(inputs, outputs, stride=stride)
+        self.bn1 = nn.BatchNorm2d(outputs)
+        self.conv2 = conv(outputs, outputs)
+        self.bn2 = nn.BatchNorm2d(outputs)
+        self.shortcut = nn.Sequential()
+        if stride != 1 or inputs != outputs:
+            self.shortcut.extend([conv(inputs, outputs, 1, stride), nn.BatchNorm2d(outputs)])
+
+    def forward(self, x: Tensor) -> Tensor:
+        inner = relu(self.bn1(self.conv1(x)))
+        return relu(self.bn2(self.conv2(inner)) + self.shortcut(x))
+
+
+class PreActBlock(nn.Module):
+    """Two 3x3 convs or, as a bottleneck, 1x1, 3x3 and 1x1 at a quarter of the width."""
+
+    def __init__(self, inputs: int, outputs: int, stride: int, bottleneck: bool = False) -> None:
+        super().__init__()
+        inner = outputs // 4 if bottleneck else outputs
+        self.bn1 = nn.BatchNorm2d(inputs)
+        self.conv1 = conv(inputs, inner, 1) if bottleneck else conv(inputs, inner, stride=stride)
+        self.bn2 = nn.BatchNorm2d(inner)
+        self.conv2 = conv(inner, inner, stride=stride if bottleneck else 1)
+        self.bn3 = nn.BatchNorm2d(inner) if bottleneck else None
+        self.conv3 = conv(inner, outputs, 1) if bottleneck else None
+        reshapes = stride != 1 or inputs != outputs
+        self.shortcut = nn.Sequential(conv(inputs, outputs, 1, stride)) if reshapes else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        active = relu(self.bn1(x))
+        out = self.conv2(relu(self.bn2(self.conv1(active))))
+        if self.conv3 is not None and self.bn3 is not None:
+            out = self.conv3(relu(self.bn3(out)))
+        return out + (x if self.shortcut is None else self.shortcut(active))
+
+
+class ResNet(nn.Module):
+    def __init__(self, depth: int, width: int, channels: int, classes: int, preact: bool) -> None:
+        super().__init__()
+        self.conv1 = conv(channels, width)
+        self.bn1 = None if preact else nn.BatchNorm2d(width)
+        bottleneck, inputs, stages = depth >= 50, width, []
+        for stage, count in enumerate(BLOCKS[depth]):
+            outputs, blocks = width * 2**stage * (4 if bottleneck else 1), nn.Sequential()
+            for index in range(count):
+                shape = inputs, outputs, 2 if stage > 0 and index == 0 else 1
+                blocks.append(PreActBlock(*shape, bottleneck) if preact else BasicBlock(*shape))
+                inputs = outputs
+            stages.append(blocks)
+        self.layer1, self.layer2, self.layer3, self.layer4 = stages
+        self.bn = nn.BatchNorm2d(inputs) if preact else None
+        self.linear = nn.Linear(inputs, classes)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.conv1(x)
+        if self.bn1 is not None:
+            x = relu(self.bn1(x))
+        x = self.layer4(self.layer3(self.layer2(self.layer1(x))))
+        if self.bn is not None:
+            x = relu(self.bn(x))
+        return self.linear(x.mean((2, 3)))
+
+
+def resnet(depth: int = 18, width: int = 64, channels: int = 3, classes: int = 10) -> nn.Module:
+    if depth not in (18, 34):
+        raise Refusal(f"model.depth={depth} is not a ResNet's: give 18 or 34.")
+    return ResNet(depth, width, channels, classes, preact=False)
+
+
+def preact_resnet(
+    depth: int = 18, width: int = 64, channels: int = 3, classes: int = 10
+) -> nn.Module:
+    if depth not in BLOCKS:
+        raise Refusal(f"model.depth={depth} is not a pre-activation ResNet's: give 18, 34 or 50.")
+    return ResNet(depth, width, channels, classes, preact=True)

@@ -1,0 +1,70 @@
+"""The MNIST network of Tian and Mao, and three tiny models for a CPU."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+
+from torch import nn
+
+from robustgap.errors import Refusal
+from robustgap.models.resnets import BasicBlock, PreActBlock, conv
+
+Size = tuple[int, int]
+
+
+def small_cnn(
+    width: int = 32, channels: int = 1, size: Size = (28, 28), classes: int = 10
+) -> nn.Module:
+    rows, columns = (((side - 4) // 2 - 4) // 2 for side in size)
+    if min(rows, columns) < 1:
+        raise Refusal("model=small_cnn needs images of 16x16 or more. Try model=tiny_cnn.")
+    net = nn.Sequential()
+    for inputs, outputs in (channels, width), (width, 2 * width):
+        net.extend([nn.Conv2d(inputs, outputs, 3), nn.ReLU()])
+        net.extend([nn.Conv2d(outputs, outputs, 3), nn.ReLU(), nn.MaxPool2d(2)])
+    net.extend([nn.Flatten(), nn.Linear(2 * width * rows * columns, 200), nn.ReLU()])
+    return net.extend([nn.Linear(200, 200), nn.ReLU(), nn.Linear(200, classes)])
+
+
+def tiny_cnn(
+    depth: int = 2, width: int = 16, channels: int = 1, size: Size = (8, 8), classes: int = 10
+) -> nn.Module:
+    return _tiny(_plain_block, depth, width, channels, size, classes)
+
+
+def tiny_resnet(
+    depth: int = 2, width: int = 8, channels: int = 1, size: Size = (8, 8), classes: int = 10
+) -> nn.Module:
+    return _tiny(BasicBlock, depth, width, channels, size, classes)
+
+
+def tiny_preact(
+    depth: int = 2, width: int = 8, channels: int = 1, size: Size = (8, 8), classes: int = 10
+) -> nn.Module:
+    return _tiny(PreActBlock, depth, width, channels, size, classes)
+
+
+def _plain_block(inputs: int, outputs: int, stride: int) -> nn.Module:
+    return nn.Sequential(conv(inputs, outputs, stride=stride), nn.BatchNorm2d(outputs), nn.ReLU())
+
+
+def _tiny(
+    block: Callable[[int, int, int], nn.Module],
+    depth: int,
+    width: int,
+    channels: int,
+    size: Size,
+    classes: int,
+) -> nn.Module:
+    """A stem and `depth - 1` blocks, which halve the image and double the width down to 4x4."""
+    preact = block is PreActBlock
+    stride = 2 if max(size) > 16 else 1
+    layers = OrderedDict(stem=(conv if preact else _plain_block)(channels, width, stride=stride))
+    rows, columns = (-(-side // stride) for side in size)
+    for index in range(1, depth):
+        stride = 2 if max(rows, columns) > 4 else 1
+        layers[f"layer{index}"] = block(width, width * stride, stride)
+        rows, columns, width = -(-rows // stride), -(-columns // stride), width * stride
+    if preact:
+        layers.update(bn=nn.BatchNorm2d(width), relu=nn.ReLU())
+    layers.update(flatten=nn.Flatten(), linear=nn.Linear(width * rows * columns, classes))
+    return nn.Sequential(layers)
