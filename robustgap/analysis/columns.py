@@ -1,0 +1,93 @@
+"""The column names that have a meaning, and how names and levels are matched and printed."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import pandas as pd
+
+from robustgap.errors import Refusal, suggest
+
+FACTORS = ("model", "method", "steps", "optimizer", "batch_size", "aug", "extra_data", "early_stop")
+BOOKKEEPING = (
+    *("run_id", "checkpoint", "seed", "dataset", "eps", "attack"),
+    *("selected_on", "epoch", "test_size", "flags"),
+)
+# All in percent.
+ERRORS = (
+    *("train_error", "test_error", "train_robust_error", "test_robust_error"),
+    *("test_robust_acc", "gap", "gap_autoattack"),
+)
+# What read_table calls a column with no name, which is usually a saved index.
+UNNAMED = "Unnamed: "
+
+
+def find(name: str, columns: Iterable[str]) -> str | None:
+    """The column called `name`, in any letter case if that leaves no doubt."""
+    columns = list(columns)
+    if name in columns:
+        return name
+    for key in (_folded, lambda text: _folded(text).replace(" ", "_")):
+        matches = [column for column in columns if key(column) == key(name)]
+        if len(matches) == 1:
+            return matches[0]
+    return None
+
+
+def _folded(text: str) -> str:
+    return " ".join(text.split()).casefold()
+
+
+def require(name: str, columns: Iterable[str], role: str) -> str:
+    columns = list(columns)
+    found = find(name, columns)
+    if found is None:
+        hint = suggest(name, columns)
+        hint = hint if len(hint) < 300 else hint[:300].rpartition(",")[0] + ", ..."
+        raise Refusal(f"The table has no column '{name}' ({role}). {hint}")
+    return found
+
+
+def label(measure: str) -> str:
+    """A measure's name as Kim et al. print it."""
+    return f"{measure.removesuffix('_pgd')}(PGD)" if measure.endswith("_pgd") else measure
+
+
+def text(value: object) -> str:
+    """A cell as text: empty if it is missing, and 1.0 as 1."""
+    if pd.isna(value):
+        return ""
+    if isinstance(value, float | np.floating):
+        return repr(float(value)).removesuffix(".0")
+    return str(value)
+
+
+def levels(column: pd.Series) -> pd.Series:
+    """A factor's cells as text. Spellings that differ only in case are one level."""
+    cells = [text(value).strip() for value in column]
+    spelling: dict[str, str] = {}
+    merged = [spelling.setdefault(cell.casefold(), cell) for cell in cells]
+    return pd.Series(merged, index=column.index, dtype=object)
+
+
+def ordered(values: Iterable[str]) -> list[str]:
+    """The distinct levels: numbers by size, then words, then the empty level."""
+
+    def key(level: str) -> tuple[int, float, str]:
+        try:
+            return 0, float(level), level
+        except ValueError:
+            return (1 if level else 2), 0, level
+
+    return sorted(set(values), key=key)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" + ("" if number == 1 else "s")
+
+
+def listing(words: Iterable[str], most: int = 8) -> str:
+    """'a, b and c', cut short after `most`."""
+    words = list(words)
+    if len(words) > most:
+        words = [*words[:most], f"{len(words) - most:,} more"]
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))

@@ -1,0 +1,52 @@
+"""The look of every figure, and how one becomes PDF and PNG."""
+
+import io
+import warnings
+
+from robustgap.analysis.page.sections import Figure
+
+# Okabe and Ito's colours, which readers with colour blindness can tell apart.
+COLORS = ("#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9", "#333333", "#b8a900")
+MARKERS = "os^Dv<>P"
+GREY = "#999999"
+
+_STYLE = {
+    "font.size": 8,
+    "axes.titlesize": 8,
+    "xtick.labelsize": 7,
+    "ytick.labelsize": 7,
+    "legend.fontsize": 7,
+    "legend.frameon": False,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.linewidth": 0.6,
+    "axes.axisbelow": True,
+    "axes.formatter.limits": (-3, 5),
+    "axes.prop_cycle": f"cycler(color={list(COLORS)})",
+    "grid.color": "#e8e8e8",
+    "lines.linewidth": 1.2,
+    "text.parse_math": False,  # a name may hold a $
+    "pdf.fonttype": 42,  # many venues refuse Type 3 fonts
+}
+
+
+def render(figure: Figure) -> dict[str, bytes]:
+    """The figure's files by suffix. The same figure always gives the same bytes."""
+    # Imported late: matplotlib takes a second, and the statistics do not need it.
+    import matplotlib.figure
+    import matplotlib.style
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
+
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        canvas = matplotlib.figure.Figure(figsize=figure.size, dpi=200)
+        FigureCanvasAgg(canvas)
+        figure.draw(canvas)
+        # Lay out once. Left on, the engine would draw everything twice for each format.
+        canvas.set_layout_engine("constrained")
+        canvas.get_layout_engine().execute(canvas)  # type: ignore[union-attr]
+        canvas.set_layout_engine(None)
+        png, pdf = io.BytesIO(), io.BytesIO()
+        canvas.savefig(png, format="png", pil_kwargs={"compress_level": 4})
+        canvas.savefig(pdf, format="pdf", metadata={"CreationDate": None})
+    return {"png": png.getvalue(), "pdf": pdf.getvalue()}

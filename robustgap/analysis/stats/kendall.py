@@ -1,0 +1,98 @@
+"""Kendall's tau within many groups, or under many resamples, at once and in O(n log n).
+
+scipy's version takes one sample a call, and a report needs a few hundred thousand of them.
+"""
+
+import numpy as np
+
+
+def ranks(values: np.ndarray) -> np.ndarray:
+    """Dense ranks from 0. Infinite values rank first or last."""
+    return np.unique(values, return_inverse=True)[1]
+
+
+def _joint(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    return ranks(first * (second.max(initial=0) + 1) + second)
+
+
+def _running(weights: np.ndarray) -> np.ndarray:
+    sums = np.zeros((len(weights) + 1, weights.shape[1]), weights.dtype)
+    np.cumsum(weights, axis=0, dtype=weights.dtype, out=sums[1:])
+    return sums
+
+
+def below(x: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """For each row and each column of weights, the weight of the rows of lower rank."""
+    order = np.argsort(x, kind="stable")
+    return _running(weights[order])[np.searchsorted(x[order], x)]
+
+
+def below_both(x: np.ndarray, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The same for the rows that rank lower in both x and y."""
+    result = np.zeros_like(weights)
+    order = np.lexsort((-y, x))  # of two rows tied in x, the earlier is never lower in y
+    # A lower y first differs at one bit. For each bit, keep the rows that agree on the higher
+    # bits together and in order of x: a row with a 1 is above the earlier rows with a 0.
+    for bit in reversed(range(int(y.max(initial=0)).bit_length())):
+        block = y[order] >> (bit + 1)
+        high = (y[order] >> bit) & 1 == 1
+        sums = _running(weights[order[~high]])
+        start = np.searchsorted(block[~high], block[high])
+        result[order[high]] += sums[np.cumsum(~high)[high]] - sums[start]
+        order = order[np.argsort(y[order] >> bit, kind="stable")]
+    return result
+
+
+def _tau(
+    concordant: np.ndarray,
+    pairs: np.ndarray,
+    tied: list[np.ndarray],
+    variant: str,
+) -> np.ndarray:
+    """Tau from counts of pairs; `tied` are those tied in x, in y and in both."""
+    free_x, free_y = pairs - tied[0], pairs - tied[1]
+    discordant = free_x - tied[1] + tied[2] - concordant
+    scale = np.sqrt(free_x * free_y) if variant == "b" else pairs
+    return (concordant - discordant) / np.where((free_x > 0) & (free_y > 0), scale, np.nan)
+
+
+def grouped_tau(x: np.ndarray, y: np.ndarray, group: np.ndarray, variant: str) -> np.ndarray:
+    """Tau within each group 0, 1, ...; NaN where it is undefined. NaN rows are dropped."""
+    groups = group.max(initial=-1) + 1
+    keep = ~(np.isnan(x) | np.isnan(y))
+    group = group[keep]
+    # Groups rise in x and fall in y, so no pair from two groups is concordant.
+    x, y = _joint(group, ranks(x[keep])), _joint(groups - group, ranks(y[keep]))
+
+    def tied(key: np.ndarray) -> np.ndarray:
+        return np.bincount(group, (np.bincount(key)[key] - 1) / 2, groups)
+
+    concordant = np.bincount(group, below_both(x, y, np.ones((len(x), 1)))[:, 0], groups)
+    return _tau(concordant, tied(group), [tied(x), tied(y), tied(_joint(x, y))], variant)
+
+
+def weighted_tau(x: np.ndarray, y: np.ndarray, weights: np.ndarray, variant: str) -> np.ndarray:
+    """Tau for each column of `weights`, which says how often each row was drawn. No NaNs."""
+    x, y = ranks(x), ranks(y)
+
+    def dot(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        return np.einsum("ij,ij->j", first, second, dtype=float)
+
+    # A row and its own copy are no pair: as ties they would shrink tau-a.
+    copies = dot(weights, weights)
+
+    def tied(key: np.ndarray) -> np.ndarray:
+        if key.max(initial=-1) + 1 == len(key):
+            return np.zeros_like(copies)
+        order = np.argsort(key, kind="stable")
+        edges = np.searchsorted(key[order], np.arange(key.max() + 2))
+        sums = np.diff(_running(weights[order])[edges], axis=0)
+        return (dot(sums, sums) - copies) / 2
+
+    pairs = (weights.sum(axis=0, dtype=float) ** 2 - copies) / 2
+    concordant = dot(weights, below_both(x, y, weights))
+    return _tau(concordant, pairs, [tied(x), tied(y), tied(_joint(x, y))], variant)
+
+
+def tau(x: np.ndarray, y: np.ndarray, variant: str) -> float:
+    return float(grouped_tau(x, y, np.zeros(len(x), int), variant)[0]) if len(x) else np.nan
