@@ -1,0 +1,1 @@
+"""Datasets: reading, preparing, splitting, and serving batches from the device."""

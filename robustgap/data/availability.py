@@ -1,0 +1,143 @@
+"""What data is missing and how to get it. Quick, and free of torch, for use while planning."""
+
+import re
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+from robustgap.config.recipe import Dataset, ExtraData
+from robustgap.data import prepared
+from robustgap.data.splitting import val_size
+from robustgap.errors import Refusal, suggest
+
+CARMON_FILE = "ti_500K_pseudo_labeled.pickle"
+
+
+@dataclass(frozen=True)
+class Named:
+    train_images: int
+    shape: tuple[int, int, int]  # as a model sees it
+    files: str = ""  # what `prepare` downloads, below data_dir
+
+
+NAMED = {
+    "cifar10": Named(50_000, (3, 32, 32), "cifar-10-python.tar.gz"),
+    "cifar100": Named(50_000, (3, 32, 32), "cifar-100-python.tar.gz"),
+    "mnist": Named(60_000, (1, 28, 28), "MNIST/raw/{train,t10k}-*-ubyte.gz"),
+    "fashion_mnist": Named(60_000, (1, 28, 28), "FashionMNIST/raw/{train,t10k}-*-ubyte.gz"),
+    "svhn": Named(73_257, (3, 32, 32), "{train,test}_32x32.mat"),
+    "reduced_imagenet": Named(50_000, (3, 64, 64)),
+    "digits": Named(1_152, (1, 8, 8)),
+}
+OWN = ("npz", "folder")
+EXTRA = ("carmon", "npz", "heldout")
+
+
+def known_size(dataset: Dataset) -> tuple[int, tuple[int, int, int]] | None:
+    """The size of named data's training split, and its (C, H, W). None for a user's own."""
+    named = NAMED.get(dataset.name)
+    if named is None:
+        return None
+    whole = named.train_images
+    return dataset.train_size or whole - val_size(dataset, whole), named.shape
+
+
+def missing(dataset: Dataset, extra: ExtraData | None, data_dir: Path) -> list[str]:
+    """One message for each thing that `load` would not find."""
+    check_names(dataset, extra)
+    messages = missing_own(dataset, extra)
+    if dataset.name not in (*OWN, "digits") and not prepared.exists(data_dir, dataset.name):
+        messages.insert(0, _unprepared(dataset, data_dir))
+    if extra and extra.name == "carmon" and not prepared.exists(data_dir, extra.name):
+        messages.append(unprepared_carmon(extra, data_dir))
+    return messages
+
+
+def check_names(dataset: Dataset, extra: ExtraData | None) -> None:
+    if dataset.name not in (known := (*NAMED, *OWN)):
+        raise Refusal(f"There is no dataset '{dataset.name}'. {suggest(dataset.name, known)}")
+    if extra and extra.name not in EXTRA:
+        raise Refusal(f"There is no extra data '{extra.name}'. {suggest(extra.name, EXTRA)}")
+    # SVHN has the shape and the number of classes of CIFAR-10, so no later check would notice.
+    if extra and extra.name == "carmon" and dataset.name not in ("cifar10", *OWN):
+        raise Refusal(
+            f"extra_data=carmon has the classes of CIFAR-10, not those of {dataset.name}. "
+            "Use extra_data=none, heldout or npz."
+        )
+
+
+def missing_own(dataset: Dataset, extra: ExtraData | None) -> list[str]:
+    """The messages for a user's own files, which `prepare` cannot fetch."""
+    messages = []
+    for group, data in (("dataset", dataset), ("extra_data", extra)):
+        if data is None or data.name not in OWN:
+            continue
+        kind, there = ("file", Path.is_file) if data.name == "npz" else ("folder", Path.is_dir)
+        if not data.path:
+            messages.append(f"{group}={data.name} needs {group}.path={kind.upper()}.")
+        elif not there(path := located(data.path)):
+            arguments = f"{group}={data.name} {group}.path={kind.upper()}"
+            if data is extra:
+                arguments = f"{_arguments(dataset)} {arguments}"
+            messages.append(
+                f"There is no {kind} {path}. Put it there or correct {group}.path, "
+                f"then check it with: python -m robustgap.prepare {arguments}"
+            )
+    return messages
+
+
+def located(path: str) -> Path:
+    return Path(path).expanduser().absolute()
+
+
+def carmon_pickle(extra: ExtraData, data_dir: Path) -> Path:
+    return located(extra.path) if extra.path else data_dir.absolute() / CARMON_FILE
+
+
+def command(data: Dataset | ExtraData, data_dir: Path) -> str:
+    """The command that prepares named data, ready to paste into a shell."""
+    return f"python -m robustgap.prepare {_arguments(data)} {_path('data_dir', data_dir)}"
+
+
+def unprepared_carmon(extra: ExtraData, data_dir: Path) -> str:
+    pickle = carmon_pickle(extra, data_dir)
+    fetch = (
+        f"Convert {pickle} with"
+        if pickle.is_file()
+        else f"Download {CARMON_FILE} by the link in the README of the GitHub repository "
+        f"yaircarmon/semisup-adv, save it as {pickle}, and run"
+    )
+    return (
+        f"{_absent('carmon', data_dir)} {fetch}: {command(extra, data_dir)}\n"
+        "Or do without it: extra_data=none for a run, 'grid.extra_data=[none]' for a study."
+    )
+
+
+def _unprepared(dataset: Dataset, data_dir: Path) -> str:
+    files = NAMED[dataset.name].files
+    how = (
+        f"This downloads it, or uses {data_dir.absolute() / files} if that is there"
+        if files
+        else "This builds it from your ImageNet folder, which holds train/<wnid>/*"
+    )
+    return f"{_absent(dataset.name, data_dir)} {how}: {command(dataset, data_dir)}"
+
+
+def _absent(name: str, data_dir: Path) -> str:
+    return f"{name} is not prepared: there is no {prepared.manifest_path(data_dir, name)}."
+
+
+def _arguments(data: Dataset | ExtraData) -> str:
+    group = "dataset" if isinstance(data, Dataset) else "extra_data"
+    words = f"{group}={data.name}"
+    if data.path:
+        return f"{words} {_path(f'{group}.path', located(data.path))}"
+    return f"{words} dataset.path=FOLDER" if data.name == "reduced_imagenet" else words
+
+
+def _path(key: str, path: Path) -> str:
+    """An override that survives both the shell and Hydra's grammar."""
+    text = str(path.absolute())
+    if not re.fullmatch(r"[\w/.+-]+", text, re.ASCII):
+        text = '"' + text.replace('"', r"\"") + '"'
+    return shlex.quote(f"{key}={text}")

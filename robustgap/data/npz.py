@@ -1,0 +1,78 @@
+"""Read a user's .npz file a chunk at a time, since generated sets hold millions of images."""
+
+import math
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+from numpy.lib import format as npy
+
+from robustgap.data.sources import Stream, Streams, spans
+from robustgap.data.spellings import canonical_labels, canonical_stream, check_classes
+from robustgap.errors import Refusal
+
+
+def read_dataset(path: Path) -> Streams:
+    streams = {part: _stream(path, f"x_{part}", f"y_{part}") for part in ("train", "test")}
+    check_classes(streams["train"].y, streams["test"].y, str(path))
+    return streams
+
+
+def read_extra(path: Path) -> Streams:
+    return {"extra": _stream(path, "image", "label")}
+
+
+def _stream(path: Path, images: str, labels: str) -> Stream:
+    with _member(path, images) as file:
+        shape, by_column, dtype = _header(file)
+    with _member(path, labels) as file:
+        y = canonical_labels(npy.read_array(file, allow_pickle=False), f"{labels} in {path}")
+
+    def chunks() -> Iterator[np.ndarray]:
+        with _member(path, images) as file:
+            if by_column:  # no image is stored in one piece
+                whole = npy.read_array(file, allow_pickle=False)
+                yield from (whole[span] for span in spans(shape[0], shape[1:]))
+                return
+            _header(file)
+            for span in spans(shape[0], shape[1:]):
+                size = (span.stop - span.start, *shape[1:])
+                content = file.read(math.prod(size) * dtype.itemsize)
+                yield np.frombuffer(content, dtype).reshape(size)
+
+    return canonical_stream(chunks, shape, y, f"{images} in {path}")
+
+
+def _header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    first = npy.read_magic(file) == (1, 0)
+    shape, by_column, dtype = (npy.read_array_header_1_0 if first else npy.read_array_header_2_0)(
+        file
+    )
+    if dtype.hasobject:
+        raise ValueError("it holds Python objects, which are never loaded")
+    return shape, by_column, dtype
+
+
+@contextmanager
+def _member(path: Path, key: str) -> Iterator[IO[bytes]]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            keys = [name.removesuffix(".npy") for name in archive.namelist()]
+            if key not in keys:
+                raise Refusal(
+                    f"{path} has no array '{key}', only: {', '.join(keys)}. A dataset needs "
+                    "x_train, y_train, x_test and y_test; extra data needs image and label."
+                )
+            with archive.open(archive.namelist()[keys.index(key)]) as file:
+                yield file
+    except Refusal:
+        raise
+    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, IsADirectoryError) as error:
+        raise Refusal(
+            f"Cannot read '{key}' from {path} ({error}). "
+            "Copy the file again, or write it with numpy.savez from numeric arrays."
+        ) from None

@@ -1,0 +1,89 @@
+"""The canonical form of image data, which every reader produces: NCHW, uint8 or float32."""
+
+import hashlib
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+CHUNK_VALUES = 2**22
+
+
+@dataclass(frozen=True)
+class Stream:
+    """Images that can be read in order, a chunk at a time, and their labels."""
+
+    shape: tuple[int, ...]  # of one image
+    dtype: np.dtype
+    y: np.ndarray
+    chunks: Callable[[], Iterable[np.ndarray]]
+
+    @classmethod
+    def of(cls, x: np.ndarray, y: np.ndarray) -> "Stream":
+        return cls(
+            x.shape[1:],
+            x.dtype,
+            np.asarray(y, np.int64),
+            lambda: (x[span] for span in spans(len(x), x.shape[1:])),
+        )
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.y) * math.prod(self.shape) * self.dtype.itemsize
+
+
+Streams = dict[str, Stream]
+"""By part: `train` and `test` for a dataset, `extra` for extra data."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """All the images and labels of a dataset, by part, in memory or memory-mapped."""
+
+    x: dict[str, np.ndarray]
+    y: dict[str, np.ndarray]
+    digest: str
+
+    @property
+    def classes(self) -> int:
+        return 1 + max(int(labels.max()) for labels in self.y.values())
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return next(iter(self.x.values())).shape[1:]
+
+
+def collect(streams: Streams) -> Source:
+    """Read the streams into memory."""
+    x = {part: np.concatenate(list(stream.chunks())) for part, stream in streams.items()}
+    y = {part: stream.y for part, stream in streams.items()}
+    return Source(x, y, digest_of(x, y))
+
+
+def digest_of(x: dict[str, np.ndarray], y: dict[str, np.ndarray]) -> str:
+    """A hash of the pixels and labels alone. Runs record it, so it must never change."""
+    digest = hashlib.sha256()
+    for part in sorted(x):
+        digest.update(f"{part} {x[part].dtype.name} {x[part].shape}".encode())
+        for span in spans(len(x[part]), x[part].shape[1:]):
+            digest.update(x[part][span].tobytes())
+        digest.update(y[part].astype("<i8").tobytes())
+    return digest.hexdigest()[:16]
+
+
+def spans(count: int, shape: Sequence[int]) -> Iterator[slice]:
+    """Slices that cover `count` images of a shape, a few megabytes at a time."""
+    step = max(1, CHUNK_VALUES // max(1, math.prod(shape)))
+    return (slice(start, min(start + step, count)) for start in range(0, count, step))
+
+
+def centre(shape: Sequence[int], side: int) -> tuple[slice, ...]:
+    """The index of the central square of NCHW images."""
+    top, left = (shape[2] - side) // 2, (shape[3] - side) // 2
+    return slice(None), slice(None), slice(top, top + side), slice(left, left + side)
+
+
+def describe(shape: Sequence[int]) -> str:
+    channels, height, width = shape
+    return f"{height}x{width} with {channels} channel{'s' if channels > 1 else ''}"
