@@ -47,9 +47,9 @@ def missing(dataset: Dataset, extra: ExtraData | None, data_dir: Path) -> list[s
     check_names(dataset, extra)
     messages = missing_own(dataset, extra)
     if dataset.name not in (*OWN, "digits") and not prepared.exists(data_dir, dataset.name):
-        messages.insert(0, _unprepared(dataset, data_dir))
+        messages.insert(0, unprepared(dataset, data_dir))
     if extra and extra.name == "carmon" and not prepared.exists(data_dir, extra.name):
-        messages.append(unprepared_carmon(extra, data_dir))
+        messages.append(unprepared_carmon(dataset, extra, data_dir))
     return messages
 
 
@@ -94,12 +94,13 @@ def carmon_pickle(extra: ExtraData, data_dir: Path) -> Path:
     return located(extra.path) if extra.path else data_dir.absolute() / CARMON_FILE
 
 
-def command(data: Dataset | ExtraData, data_dir: Path) -> str:
-    """The command that prepares named data, ready to paste into a shell."""
-    return f"python -m robustgap.prepare {_arguments(data)} {_path('data_dir', data_dir)}"
+def command(data_dir: Path, *data: Dataset | ExtraData) -> str:
+    """The command that prepares the data, ready to paste into a shell."""
+    words = [*map(_arguments, data), _path("data_dir", data_dir)]
+    return f"python -m robustgap.prepare {' '.join(words)}"
 
 
-def unprepared_carmon(extra: ExtraData, data_dir: Path) -> str:
+def unprepared_carmon(dataset: Dataset, extra: ExtraData, data_dir: Path) -> str:
     pickle = carmon_pickle(extra, data_dir)
     fetch = (
         f"Convert {pickle} with"
@@ -108,19 +109,19 @@ def unprepared_carmon(extra: ExtraData, data_dir: Path) -> str:
         f"yaircarmon/semisup-adv, save it as {pickle}, and run"
     )
     return (
-        f"{_absent('carmon', data_dir)} {fetch}: {command(extra, data_dir)}\n"
+        f"{_absent('carmon', data_dir)} {fetch}: {command(data_dir, dataset, extra)}\n"
         "Or do without it: extra_data=none for a run, 'grid.extra_data=[none]' for a study."
     )
 
 
-def _unprepared(dataset: Dataset, data_dir: Path) -> str:
+def unprepared(dataset: Dataset, data_dir: Path) -> str:
     files = NAMED[dataset.name].files
     how = (
         f"This downloads it, or uses {data_dir.absolute() / files} if that is there"
         if files
-        else "This builds it from your ImageNet folder, which holds train/<wnid>/*"
+        else "This builds it from your ImageNet folder, with train/<wnid>/ and val/<wnid>/"
     )
-    return f"{_absent(dataset.name, data_dir)} {how}: {command(dataset, data_dir)}"
+    return f"{_absent(dataset.name, data_dir)} {how}: {command(data_dir, dataset)}"
 
 
 def _absent(name: str, data_dir: Path) -> str:

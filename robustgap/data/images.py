@@ -45,12 +45,14 @@ class Images:
         self.device = self.y.device
         self.shape = (x.shape[1], crop or x.shape[2], crop or x.shape[3])
         self._crop = crop
-        self._rows = np.arange(len(x) if isinstance(x, np.ndarray) else 0) if rows is None else rows
-        self._x: Tensor | np.ndarray = x
-        if isinstance(x, Tensor):
-            self._x = (x if rows is None else x[torch.tensor(rows)]).detach().to(self.device)
-        elif len(self) * x[:1].nbytes <= _room(self.device):
-            self._x = _upload(x, self._rows, self.device)
+        self._rows = np.arange(len(x)) if rows is None else rows  # read only if `_x` is an array
+        self._x: Tensor | np.ndarray
+        if isinstance(x, Tensor) and x.device == self.device:
+            self._x = (x if rows is None else x[torch.tensor(rows)]).detach()
+        else:
+            x = x.numpy(force=True) if isinstance(x, Tensor) else x
+            fits = len(self) * x[:1].nbytes <= _room(self.device)
+            self._x = _upload(x, self._rows, self.device) if fits else x
 
     def __len__(self) -> int:
         return len(self.y)

@@ -33,8 +33,8 @@ def load(dataset: Dataset, extra: ExtraData | None, data_dir: Path, device: torc
     if messages := missing(dataset, extra, data_dir):
         raise Refusal("\n".join(messages))
     source = open_source(dataset, data_dir)
-    rows = split(dataset, len(source.y["train"]), len(source.y["test"]))
-    more = open_extra(dataset, source, rows, extra, data_dir) if extra else None
+    rows = split(dataset, source)
+    more = open_extra(dataset, source, extra, data_dir) if extra else None
     mean, std = _normalisation(dataset, source.x["train"], rows.train)
 
     def place(source: Source, part: str, rows: np.ndarray) -> Images:

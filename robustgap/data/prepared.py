@@ -4,9 +4,12 @@
 `manifest.json`. Without the manifest the folder does not count.
 """
 
+import json
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
+from tokenize import TokenError
 
 import numpy as np
 from filelock import FileLock
@@ -14,12 +17,16 @@ from numpy.lib import format as npy
 
 from robustgap.data.sources import Source, Stream, Streams, digest_of
 from robustgap.errors import Refusal
-from robustgap.store.files import TEMPORARY, atomic, damaged, read_json, write_json
+from robustgap.store.files import TEMPORARY, atomic, write_json
 
 FORMAT = 1
 MANIFEST = "manifest.json"
 
-Stamps = tuple[tuple[str, int, int], ...]  # name, size, time of change
+Stamps = tuple[tuple[str, int, int], ...]  # each file's name, size and time of change
+
+
+class Damaged(Refusal):
+    """Prepared files that are no longer what was written. They can be made again."""
 
 
 def location(data_dir: Path, name: str) -> Path:
@@ -34,54 +41,80 @@ def exists(data_dir: Path, name: str) -> bool:
     return manifest_path(data_dir, name).is_file()
 
 
-def ensure(data_dir: Path, name: str, streams: Callable[[], Streams]) -> bool:
-    """Convert the data unless that is done. Of several processes one converts and the rest wait."""
-    if exists(data_dir, name):
-        return False
+def ensure(
+    data_dir: Path, name: str, streams: Callable[[], Streams], *, repair: bool = False
+) -> bool:
+    """Convert the data unless that is done, and return whether this call did.
+
+    Of several processes, one converts while the rest wait. With `repair`, files that are already
+    there count only if their content is intact.
+    """
     folder = location(data_dir, name)
+
+    def done() -> bool:
+        return exists(data_dir, name) and (not repair or _verify(folder))
+
+    if done():  # without the lock, since prepared data may be read-only
+        return False
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_name(f".{name}.lock")):
-        if exists(data_dir, name):
+        if done():
             return False
-        for leftover in folder.glob(TEMPORARY):
-            leftover.unlink()
         _write(folder, streams())
     return True
 
 
-def read(data_dir: Path, name: str, *, verify: bool = False) -> Source:
-    """Map the files. They are hashed only if asked, or if their size or time has changed."""
-    folder = location(data_dir, name)
-    manifest = read_json(folder / MANIFEST) or {}
-    if manifest.get("format", FORMAT) != FORMAT:
-        raise Refusal(f"{folder} was prepared by another version of robustgap. Upgrade this one.")
+def read(data_dir: Path, name: str) -> Source:
+    """Map the files. They are hashed again only if one has been touched or copied."""
+    return _read(location(data_dir, name), verify=False)
+
+
+def _verify(folder: Path) -> bool:
     try:
+        _read(folder, verify=True)
+    except Damaged:
+        return False
+    return True
+
+
+def _read(folder: Path, verify: bool) -> Source:
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        if manifest["format"] > FORMAT:
+            raise Refusal(f"{folder} was prepared by a newer robustgap. Upgrade this one.")
         digest, recorded = manifest["digest"], tuple(map(tuple, manifest["files"]))
-        stamps = _stamps(folder)
-        for (file, size, _), (expected, full, _) in zip(stamps, recorded, strict=False):
-            if file == expected and size != full:
+        stamps = _stamps(folder, [file for file, _, _ in recorded])
+        for (file, size, _), (_, full, _) in zip(stamps, recorded, strict=True):
+            if size != full:
                 raise ValueError(f"{file} has {size:,} bytes, not {full:,}")
-        if absent := {stamp[0] for stamp in recorded} - {stamp[0] for stamp in stamps}:
-            raise ValueError(f"{min(absent)} is missing")
         if verify:
             _digest.cache_clear()
         if (verify or stamps != recorded) and _digest(folder, stamps) != digest:
             raise ValueError("its images or labels are not those that were prepared")
-        return Source(*_arrays(folder), digest)
-    except (KeyError, TypeError) as error:
-        raise damaged(folder, f"{MANIFEST} is incomplete: {error}") from None
-    except (ValueError, EOFError) as error:
-        raise damaged(folder, error) from None
+        if verify and stamps != recorded:
+            with suppress(OSError):  # spares later loads the hashing, where we may write
+                _write_manifest(folder, stamps)
+        return Source(*_arrays(folder, stamps), digest)
+    except Refusal:
+        raise
+    except (KeyError, TypeError, json.JSONDecodeError):
+        raise Damaged(f"{folder} is damaged ({MANIFEST} cannot be read).") from None
+    except FileNotFoundError as error:
+        raise Damaged(f"{folder} is damaged ({Path(error.filename).name} is missing).") from None
+    except (ValueError, EOFError, TokenError) as error:
+        raise Damaged(f"{folder} is damaged ({error}).") from None
 
 
 def _write(folder: Path, streams: Streams) -> None:
+    for leftover in [folder / MANIFEST, *folder.glob(TEMPORARY)]:
+        leftover.unlink(missing_ok=True)
     for part, stream in streams.items():
         _write_images(folder / f"x_{part}.npy", stream)
         with atomic(folder / f"y_{part}.npy") as temporary, temporary.open("wb") as file:
             np.save(file, stream.y)
-    stamps = _stamps(folder)
-    manifest = {"format": FORMAT, "digest": _digest(folder, stamps), "files": stamps}
-    write_json(folder / MANIFEST, manifest)
+    _digest.cache_clear()
+    files = [f"{kind}_{part}.npy" for part in streams for kind in "xy"]
+    _write_manifest(folder, _stamps(folder, files))
 
 
 def _write_images(path: Path, stream: Stream) -> None:
@@ -95,13 +128,18 @@ def _write_images(path: Path, stream: Stream) -> None:
             file.write(chunk.tobytes())
 
 
-def _stamps(folder: Path) -> Stamps:
-    stats = ((file.name, file.stat()) for file in sorted(folder.glob("[xy]_*.npy")))
-    return tuple((name, stat.st_size, stat.st_mtime_ns) for name, stat in stats)
+def _write_manifest(folder: Path, stamps: Stamps) -> None:
+    manifest = {"format": FORMAT, "digest": _digest(folder, stamps), "files": stamps}
+    write_json(folder / MANIFEST, manifest)
 
 
-def _arrays(folder: Path) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
-    parts = sorted(file.stem[2:] for file in folder.glob("x_*.npy"))
+def _stamps(folder: Path, files: list[str]) -> Stamps:
+    stats = ((file, (folder / file).stat()) for file in files)
+    return tuple((file, stat.st_size, stat.st_mtime_ns) for file, stat in stats)
+
+
+def _arrays(folder: Path, stamps: Stamps) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+    parts = [Path(file).stem[2:] for file, _, _ in stamps if file.startswith("x_")]
     return (
         {part: np.load(folder / f"x_{part}.npy", mmap_mode="r") for part in parts},
         {part: np.load(folder / f"y_{part}.npy") for part in parts},
@@ -109,5 +147,5 @@ def _arrays(folder: Path) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]
 
 
 @lru_cache(maxsize=4)
-def _digest(folder: Path, _state: Stamps) -> str:
-    return digest_of(*_arrays(folder))
+def _digest(folder: Path, stamps: Stamps) -> str:
+    return digest_of(*_arrays(folder, stamps))

@@ -16,9 +16,10 @@ Chunks = Callable[[], Iterable[np.ndarray]]
 
 def canonical_stream(chunks: Chunks, shape: tuple[int, ...], y: np.ndarray, name: str) -> Stream:
     """Check every pixel of the array `name`. Floats that hold only k/255 become uint8."""
+    last = len(shape) == 4 and _channels_last(shape)
     if len(shape) == 3:
         one = (1, *shape[1:])
-    elif len(shape) == 4 and shape[3] <= MOST_CHANNELS:
+    elif last:
         one = (shape[3], *shape[1:3])
     elif len(shape) == 4 and shape[1] <= MOST_CHANNELS:
         one = shape[1:]
@@ -31,13 +32,18 @@ def canonical_stream(chunks: Chunks, shape: tuple[int, ...], y: np.ndarray, name
     dtype = _storage(chunks, name)
 
     def convert(chunk: np.ndarray) -> np.ndarray:
-        if chunk.ndim == 4 and shape[3] <= MOST_CHANNELS:
+        if last:
             chunk = chunk.transpose(0, 3, 1, 2)
         if chunk.dtype.kind == "f" and dtype == np.uint8:
             chunk = _levels(chunk)
         return np.ascontiguousarray(chunk, dtype).reshape(-1, *one)
 
     return Stream(one, dtype, y, lambda: map(convert, chunks()))
+
+
+def _channels_last(shape: tuple[int, ...]) -> bool:
+    # In (N, 3, 4, 4) either axis could be the channels, and three is likelier than four.
+    return shape[3] in (1, 3) or (shape[3] <= MOST_CHANNELS and shape[1] not in (1, 3))
 
 
 def _levels(chunk: np.ndarray) -> np.ndarray:

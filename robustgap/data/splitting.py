@@ -6,6 +6,7 @@ import numpy as np
 
 from robustgap.config.identity import derive_seed
 from robustgap.config.recipe import Dataset
+from robustgap.data.sources import Source
 from robustgap.errors import Refusal
 
 MOST_VALIDATION = 1024
@@ -32,8 +33,9 @@ def val_size(dataset: Dataset, train_images: int) -> int:
     return dataset.val_size
 
 
-def split(dataset: Dataset, train_images: int, test_images: int) -> Split:
+def split(dataset: Dataset, source: Source) -> Split:
     """A smaller training set is part of a larger one, and both have the same validation set."""
+    train_images, test_images = len(source.y["train"]), len(source.y["test"])
     val = val_size(dataset, train_images)
     train = train_images - val if dataset.train_size is None else dataset.train_size
     if val < 0 or not 0 < train <= train_images - val:
