@@ -1,0 +1,45 @@
+"""The measures. Each is a function `f(probe, **params)`; conf/measures/ names and sets them."""
+
+from robustgap.measures.autoattack import gap_autoattack
+from robustgap.measures.dispersion import local_dispersion
+from robustgap.measures.error_rates import errors
+from robustgap.measures.flatness import average_flat, pacbayes_flat, pacbayes_mag_flat
+from robustgap.measures.gradients import w_grad_norm, x_grad_norm
+from robustgap.measures.margins import average_ce, boundary_thickness, inverse_margin, prob_margin
+from robustgap.measures.norms import (
+    euclid_init_norm,
+    log_prod_of_fro,
+    log_prod_of_spec,
+    num_params,
+    path_norm,
+)
+from robustgap.measures.probe import Probe
+from robustgap.measures.sharpness import estimated_inv_sharpness, estimated_sharpness
+from robustgap.measures.smoothness import kl_divergence, local_lip
+from robustgap.store.values import Value
+
+__all__ = [
+    "Probe",
+    "Value",
+    "average_ce",
+    "average_flat",
+    "boundary_thickness",
+    "errors",
+    "estimated_inv_sharpness",
+    "estimated_sharpness",
+    "euclid_init_norm",
+    "gap_autoattack",
+    "inverse_margin",
+    "kl_divergence",
+    "local_dispersion",
+    "local_lip",
+    "log_prod_of_fro",
+    "log_prod_of_spec",
+    "num_params",
+    "pacbayes_flat",
+    "pacbayes_mag_flat",
+    "path_norm",
+    "prob_margin",
+    "w_grad_norm",
+    "x_grad_norm",
+]

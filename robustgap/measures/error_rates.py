@@ -1,0 +1,60 @@
+"""The errors and the robust generalization gap, in percent, on whole splits."""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from robustgap.measures import numerics
+from robustgap.measures.numerics import Undefined, mean, wrong
+from robustgap.measures.probe import Probe
+from robustgap.store.values import Value, Values
+
+COLUMNS = (
+    "train_error",
+    "test_error",
+    "train_robust_error",
+    "test_robust_error",
+    "test_robust_acc",
+    "gap",
+)
+
+
+def errors(probe: Probe) -> Values:
+    try:
+        train, train_robust = _errors(probe, "train")
+        test, test_robust = _errors(probe, "test")
+    except Undefined as reason:
+        return dict.fromkeys(COLUMNS, Value.absent(str(reason)))
+    accuracy = replace(test_robust, value=100 - test_robust.value)
+    values = train, test, train_robust, test_robust, accuracy, gap(train_robust, test_robust)
+    return dict(zip(COLUMNS, values, strict=True))
+
+
+def percent(mistakes: Tensor) -> Value:
+    return mean(100 * mistakes.double())
+
+
+def gap(train: Value, test: Value) -> Value:
+    """The difference of two independent means. Its `n` is that of the test split."""
+    stderr = None
+    if train.stderr is not None and test.stderr is not None:
+        stderr = math.hypot(train.stderr, test.stderr)
+    flags = tuple(dict.fromkeys(train.flags + test.flags))
+    return Value(test.value - train.value, stderr, test.n, flags=flags)
+
+
+def _errors(probe: Probe, split: str) -> tuple[Value, Value]:
+    images, order = getattr(probe, split), probe.order(split)
+    clean = probe.map(lambda x, y: wrong(probe.forward(x), y), images)
+    robust = []
+    if split == "train":  # the `_pgd` measures share this part of the attack
+        robust.append(wrong(probe.logits(pgd=True), probe.examples().y))
+        order = order[probe.sampling.examples :]
+    for index in probe.split(order):
+        robust.append(wrong(probe.forward(probe.adversarial(split, index)), images.y[index]))
+    norms = probe.map(
+        lambda x, y: numerics.input_gradient_norms(probe.networks.quick, x, y), images
+    )
+    return percent(clean), numerics.noting_zero_gradients(percent(torch.cat(robust)), norms)

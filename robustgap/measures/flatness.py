@@ -1,0 +1,150 @@
+"""What random changes of the weights cost: equations 18 and 21 of Kim et al."""
+
+import math
+from collections.abc import Callable
+from fractions import Fraction
+
+import torch
+from torch import Tensor, nn
+
+from robustgap import attacks
+from robustgap.config import checks
+from robustgap.errors import Refusal
+from robustgap.measures.networks import layers
+from robustgap.measures.numerics import Undefined, finite, loss, norm, wrong
+from robustgap.measures.probe import Probe
+from robustgap.store.values import Value
+
+KEPT_NOISE_BYTES = 2**31  # ten draws for a WRN-34-10; larger noise is drawn again at each sigma
+
+
+def pacbayes_flat(
+    probe: Probe,
+    pgd: bool = False,
+    threshold: float = 0.1,
+    draws: int = 10,
+    lowest: float = 1e-5,
+    highest: float = 2.0,
+    tolerance: float = 0.02,
+) -> Value:
+    passes = _noise_test(probe, pgd, threshold, draws, lambda _, sigma: sigma)
+    return _inverse_sigma(probe, passes, lowest, highest, tolerance)
+
+
+def pacbayes_mag_flat(
+    probe: Probe,
+    pgd: bool = False,
+    threshold: float = 0.1,
+    draws: int = 10,
+    lowest: float = 1e-5,
+    highest: float = 2.0,
+    tolerance: float = 0.02,
+    floor: float = 1e-6,
+) -> Value:
+    floor = checks.number("floor", floor)
+    passes = _noise_test(
+        probe, pgd, threshold, draws, lambda w, sigma: (sigma * w).square_().add_(floor).sqrt_()
+    )
+    return _inverse_sigma(probe, passes, lowest, highest, tolerance)
+
+
+def _inverse_sigma(
+    probe: Probe, passes: Callable[[float], bool], lowest: float, highest: float, tolerance: float
+) -> Value:
+    """1 / the largest sigma that passes, by bisection in log space."""
+    low = checks.number("lowest", lowest, positive=True)
+    high = checks.number("highest", highest, positive=True)
+    ratio = 1 + checks.number("tolerance", tolerance, positive=True)
+    if low >= high:
+        raise Refusal(f"lowest={lowest} must be below highest={highest}.")
+    bottom, n = low, len(probe.examples(few=True))
+    if passes(high):
+        return Value(1 / high, n=n, flags=("censored",))
+    while high / low > ratio:
+        middle = math.sqrt(low * high)
+        low, high = (middle, high) if passes(middle) else (low, middle)
+    return Value(1 / low, n=n, flags=("censored",) if low == bottom and not passes(low) else ())
+
+
+def _noise_test(
+    probe: Probe,
+    pgd: bool,
+    threshold: float,
+    draws: int,
+    deviation: Callable[[Tensor, float], Tensor | float],
+) -> Callable[[float], bool]:
+    """Whether noise of a given sigma raises the fused model's mean error by under `threshold`."""
+    draws, examples = checks.whole("draws", draws), probe.examples(pgd, few=True)
+    model, used = probe.networks.scratch(probe.networks.fused)
+    parameters = [p.requires_grad_(False) for p in used.values()]
+    weights = [p.clone() for p in parameters]
+    batches = list(examples.batches(probe.batch_size))
+    noise = _gaussian_draws(probe, weights, draws)
+
+    def mistakes(x: Tensor, y: Tensor) -> int:
+        logits = model(x)  # large noise can overflow, and that is no correct answer
+        return int((wrong(logits, y) | ~logits.isfinite().all(1)).sum())
+
+    # In whole mistakes, so that a rise of exactly the threshold does not hang on rounding.
+    allowed = Fraction(str(checks.number("threshold", threshold, positive=True))) * len(examples)
+    limit = draws * (sum(int(wrong(finite(model(x)), y).sum()) for x, y in batches) + allowed)
+
+    def passes(sigma: float) -> bool:
+        deviations = [deviation(weight, sigma) for weight in weights]
+        total, left = 0, draws * len(examples)
+        for draw in range(draws):
+            for p, weight, scale, unit in zip(
+                parameters, weights, deviations, noise(draw), strict=True
+            ):
+                p.copy_(unit).mul_(scale).add_(weight)
+            for x, y in batches:
+                total, left = total + mistakes(x, y), left - len(x)
+                if total >= limit or total + left < limit:  # the rest cannot change the answer
+                    return total < limit
+        raise AssertionError("with no example left, the answer is certain")
+
+    return passes
+
+
+def _gaussian_draws(
+    probe: Probe, weights: list[Tensor], draws: int
+) -> Callable[[int], list[Tensor]]:
+    """Standard normal numbers for the fused weights: the same at every sigma and on any device."""
+
+    def draw(number: int) -> list[Tensor]:
+        generator = probe.generator("pacbayes", number)
+        return [torch.randn(weight.shape, generator=generator) for weight in weights]
+
+    if draws * sum(weight.nbytes for weight in weights) > KEPT_NOISE_BYTES:
+        return draw
+    return lambda number: probe.shared(("pacbayes", number), lambda: draw(number))
+
+
+def average_flat(probe: Probe, rho: float = 0.5, draws: int = 10) -> Value:
+    rho, draws = checks.number("rho", rho), checks.whole("draws", draws)
+    model, used = probe.networks.scratch(probe.model)
+    model.requires_grad_(False)
+    parameters = list(nn.ModuleList(layers(model, used.values()).values()).parameters())
+    weights = [p.clone() for p in parameters]
+    index = probe.positions(few=True)
+    # Each attack begins where the unperturbed one did, so that rho 0 gives 0.
+    batches = [(*probe.train.batch(i), probe.start("train", i)) for i in probe.split(index)]
+    base = loss(probe.logits(pgd=True), probe.examples().y)[: len(index)]
+    rows = []
+    for draw in range(draws):
+        generator = probe.generator("average_flat", draw)
+        for parameter, weight in zip(parameters, weights, strict=True):
+            direction = torch.randn(weight.shape, generator=generator).to(weight)
+            parameter.copy_(weight + direction * (rho * norm([weight]) / norm([direction])).float())
+        quick, losses = probe.networks.quickened(model), []
+        for x, y, start in batches:
+            attacked = probe.ascend(x, attacks.cross_entropy(y), probe.attack, start, quick)
+            losses.append(loss(model(attacked), y))
+        rows.append(torch.cat(losses) - base)
+    rises = torch.stack(rows)
+    if not rises.isfinite().all():
+        raise Undefined("the loss is not finite under the perturbed weights")
+    stderr = None
+    if min(rises.shape) > 1:  # both the draws and the examples are samples
+        stderr = math.sqrt(rises.mean(1).var() / draws + rises.mean(0).var() / len(index))
+    return Value(float(rises.mean()), stderr, len(index), details={"draws": draws})

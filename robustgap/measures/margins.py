@@ -1,0 +1,75 @@
+"""The loss and the margins: equations 12 to 15 of Kim et al."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from robustgap import attacks
+from robustgap.config import checks
+from robustgap.config.recipe import Attack
+from robustgap.measures.numerics import Undefined, loss
+from robustgap.measures.probe import Probe
+from robustgap.store.values import Value
+
+
+def average_ce(probe: Probe, pgd: bool = False) -> Tensor:
+    return loss(probe.logits(pgd), probe.examples().y)
+
+
+def prob_margin(probe: Probe, pgd: bool = False, squash: str = "softmax") -> Tensor:
+    p, index = _probabilities(probe.logits(pgd), squash), probe.examples().y[:, None]
+    return p.gather(1, index)[:, 0] - p.scatter(1, index, -math.inf).amax(1)
+
+
+def inverse_margin(
+    probe: Probe, pgd: bool = False, percentile: float = 10, squash: str = "softmax"
+) -> Value:
+    margins = prob_margin(probe, pgd, squash).cpu().numpy()
+    margin = float(np.percentile(margins, checks.number("percentile", percentile, below=100)))
+    value = 1 / margin**2 if margin**2 else math.inf
+    return Value(value, n=len(margins), details={"margin": margin})
+
+
+def boundary_thickness(
+    probe: Probe,
+    eps: float = 1.0,
+    steps: int = 10,
+    step_size: float = 0.2,
+    low: float = 0.0,
+    high: float = 0.75,
+    points: int = 128,
+    squash: str = "softmax",
+) -> Tensor:
+    attack = Attack(
+        checks.number("eps", eps),
+        checks.whole("steps", steps),
+        checks.number("step_size", step_size),
+        "l2",
+    )
+    along = torch.linspace(0, 1, checks.whole("points", points, least=2), device=probe.device)
+    thicknesses = []
+    for x, _ in probe.examples(few=True).batches(probe.batch_size):
+        before = probe.forward(x).argmax(1)
+        crossed = probe.ascend(x, attacks.cross_entropy(before), attack)
+        after = probe.forward(crossed).argmax(1)
+        changed = (before != after).nonzero()[:, 0]
+        inside = torch.zeros(len(x), dtype=torch.float64, device=probe.device)
+        # Every (example, point) in turn, a batch at a time.
+        for pairs in probe.split(torch.arange(len(changed) * points, device=probe.device)):
+            row, share = changed[pairs // points], along[pairs % points].view(-1, 1, 1, 1)
+            p = _probabilities(probe.networks.quick(x[row].lerp(crossed[row], share)), squash)
+            lead = (p.gather(1, before[row, None]) - p.gather(1, after[row, None]))[:, 0]
+            inside.index_add_(0, row, ((low < lead) & (lead < high)).double())
+        distance = (x - crossed).flatten(1).double().norm(dim=1)
+        thicknesses.append((distance * inside / points)[changed])
+    values = torch.cat(thicknesses)
+    if not len(values):
+        raise Undefined("the attack changed no prediction")
+    return values
+
+
+def _probabilities(logits: Tensor, squash: str) -> Tensor:
+    softmax = checks.choice("squash", squash, ("softmax", "sigmoid")) == "softmax"
+    return logits.double().softmax(1) if softmax else logits.double().sigmoid()

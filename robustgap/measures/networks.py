@@ -1,0 +1,143 @@
+"""The copies of a model that measures work on. The caller's own is never touched."""
+
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+
+from robustgap.errors import Refusal
+from robustgap.measures.numerics import Undefined, finite
+from robustgap.models import fusion
+
+
+class Networks:
+    def __init__(self, model: nn.Module, x: Tensor) -> None:
+        """`x` is a few images, on which each derived copy must give the model's logits."""
+        self.x, self.shape = x, x.shape[1:]
+        try:
+            model = fusion.duplicate(model)
+        except (TypeError, RuntimeError) as error:
+            raise Refusal(
+                f"The measures work on a copy of the model, and copy.deepcopy fails on it "
+                f"({error}). Remove that attribute first."
+            ) from None
+        self.model = _unwrapped(model).to(x.device, torch.float32)
+        self.model.eval()
+        for parameter in self.model.parameters():
+            parameter.requires_grad, parameter.grad = False, None
+        self.classes = _count_classes(self.model, x)
+
+    @cached_property
+    def pairs(self) -> list[tuple[str, str]]:
+        """The layers and batch norms that `quick` joins."""
+        pairs = fusion.fold_pairs(self.model)
+        with suppress(Exception):  # the model may use a batch norm in ways that no graph shows
+            if fusion.same_logits(self.model, fusion.fold(self.model, pairs), self.x):
+                return pairs
+        return []
+
+    @cached_property
+    def quick(self) -> nn.Module:
+        """The same function at less cost, for attacks."""
+        return self.quickened(self.model)
+
+    def quickened(self, model: nn.Module) -> nn.Module:
+        """A quick copy of a model that differs from ours in its weights only."""
+        return self._laid_out(fusion.fold(model, self.pairs))
+
+    @property
+    def fused(self) -> nn.Module:
+        if isinstance(self._fused, str):
+            raise Undefined(f"the model has no fused form: {self._fused}")
+        return self._fused
+
+    @cached_property
+    def _fused(self) -> nn.Module | str:
+        finite(self.model(self.x))
+        try:
+            return self._laid_out(fusion.fuse(self.model, self.x))
+        except fusion.Unfusable as error:
+            return str(error)
+
+    def _laid_out(self, model: nn.Module) -> nn.Module:
+        return _channels_last(model) if self._takes_channels_last else model
+
+    @cached_property
+    def _takes_channels_last(self) -> bool:
+        with suppress(RuntimeError):  # `view` fails on that layout
+            other = _channels_last(fusion.duplicate(self.model))
+            return fusion.same_logits(self.model, other, self.x)
+        return False
+
+    def scratch(self, model: nn.Module) -> tuple[nn.Module, dict[str, nn.Parameter]]:
+        """A copy to change at will, and the parameters that its logits depend on."""
+        model = self._laid_out(fusion.duplicate(model))
+        named = {n: p for n, p in model.named_parameters() if p.is_floating_point()}
+        with torch.enable_grad():
+            for parameter in named.values():
+                parameter.requires_grad = True
+            total = model(self.x).sum()
+            if not total.requires_grad:
+                raise Undefined("the logits depend on no parameter")
+            gradients = torch.autograd.grad(total, list(named.values()), allow_unused=True)
+        return model, {n: named[n] for n, g in zip(named, gradients, strict=True) if g is not None}
+
+
+def layers(model: nn.Module, used: Iterable[Tensor]) -> dict[str, fusion.Layer]:
+    """The conv and linear layers whose weights are among `used`."""
+    ids = set(map(id, used))
+    found = {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, fusion.LAYERS) and not ids.isdisjoint(map(id, module.parameters()))
+    }
+    if not found:
+        raise Undefined("the model shows no conv or linear layer")
+    for name, layer in found.items():
+        if not isinstance(layer.weight, nn.Parameter):
+            raise Undefined(f"the weight of '{name}' is computed, not stored")
+    return found
+
+
+def inner_name(key: str) -> str:
+    """A state dict's key without the prefixes that `_unwrapped` takes away."""
+    return re.sub(r"^(module\.|_orig_mod\.)+", "", key)
+
+
+def _unwrapped(model: nn.Module) -> nn.Module:
+    """Without the wrappers of torch.compile and data parallelism, which add no parameters."""
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return _unwrapped(model.module)
+    compiled = model._modules.get("_orig_mod")
+    return model if compiled is None else _unwrapped(compiled)
+
+
+def _channels_last(model: nn.Module) -> nn.Module:
+    for module in model.modules():
+        if isinstance(module, nn.Conv2d):
+            module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return model
+
+
+def _count_classes(model: nn.Module, x: Tensor) -> int:
+    try:
+        logits = model(x)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0]
+        raise Refusal(
+            f"The model fails on images of shape {tuple(x.shape[1:])}: {cause}. "
+            "Check that the model and the data belong together."
+        ) from error
+    shape = tuple(logits.shape) if isinstance(logits, Tensor) else ()
+    if len(shape) != 2 or shape[0] != len(x) or shape[1] < 2:
+        got = f"shape {shape}" if shape else f"a {type(logits).__name__}"
+        raise Refusal(
+            f"For {len(x)} images the model returns {got}. It must return a tensor with one row "
+            "of two or more logits for each: wrap it in a module that does."
+        )
+    return shape[1]

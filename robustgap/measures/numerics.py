@@ -1,0 +1,67 @@
+"""The arithmetic that several measures share. Statistics are taken in float64."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from robustgap.attacks import Network, input_gradient
+from robustgap.store.values import Value
+
+ZERO_GRADIENTS = "zero_gradients"
+ZERO_SHARE = "zero_gradient_share"
+NOT_FINITE = "the model's outputs are not finite"
+
+
+class Undefined(Exception):
+    """The measure has no value on this model. The message becomes the NaN's reason."""
+
+
+def mean(values: Tensor) -> Value:
+    """The mean of per-example values, with its standard error."""
+    values, n = values.detach().double(), len(values)
+    if n == 0:
+        return Value.absent("there was no example to average over")
+    if broken := int(values.isnan().sum()):
+        return Value.absent(f"{broken} of {n} per-example values are NaN")
+    stderr = float(values.std()) / math.sqrt(n) if n > 1 and values.isfinite().all() else None
+    return Value(float(values.mean()), stderr, n)
+
+
+def finite(logits: Tensor) -> Tensor:
+    if not logits.isfinite().all():
+        raise Undefined(NOT_FINITE)
+    return logits
+
+
+def loss(logits: Tensor, y: Tensor) -> Tensor:
+    """Each example's cross-entropy, as softplus(logsumexp(other logits) - z_y).
+
+    The usual form rounds 1 - p_y to 0 on a confident example, and its gradient then lacks the
+    term of the true class.
+    """
+    logits, index = logits.double(), y[:, None]
+    others = logits.scatter(1, index, -math.inf).logsumexp(1)
+    return torch.nn.functional.softplus(others - logits.gather(1, index)[:, 0], threshold=40)
+
+
+def wrong(logits: Tensor, y: Tensor) -> Tensor:
+    return logits.argmax(1) != y
+
+
+def norm(tensors: Iterable[Tensor]) -> Tensor:
+    """The L2 norm of all entries together. Squares of small gradients underflow in float32."""
+    return torch.stack([torch.linalg.vector_norm(t, dtype=torch.float64) for t in tensors]).norm()
+
+
+def input_gradient_norms(network: Network, x: Tensor, y: Tensor) -> Tensor:
+    return input_gradient(network, x, lambda z: loss(z, y)).flatten(1).double().norm(dim=1)
+
+
+def noting_zero_gradients(value: Value, norms: Tensor) -> Value:
+    """Record the share of input gradients that are exactly 0, and flag the value if any is."""
+    share = float((norms == 0).double().mean())
+    flags = (*value.flags, ZERO_GRADIENTS) if share else value.flags
+    return replace(value, flags=flags, details={**value.details, ZERO_SHARE: share})

@@ -1,0 +1,155 @@
+"""What a measure is given: the model, the examples, and the work that measures share."""
+
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from robustgap import attacks
+from robustgap.config.identity import derive_seed
+from robustgap.config.measuring import Sampling
+from robustgap.config.recipe import Attack
+from robustgap.data.images import Images
+from robustgap.data.splitting import shuffled
+from robustgap.devices import autocast, exact_float32
+from robustgap.errors import Refusal
+from robustgap.measures.networks import Networks, inner_name
+from robustgap.measures.numerics import finite
+
+T = TypeVar("T")
+
+Draw = Callable[[Tensor, torch.Generator], Tensor]
+"""From a batch of one image to random numbers for it."""
+
+CHECKED_IMAGES = 8
+
+
+class Probe:
+    """One model under measurement. `model` is a float32 copy in eval mode."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        train: Images,
+        test: Images,
+        attack: Attack,
+        sampling: Sampling = Sampling(),  # noqa: B008 (it is frozen)
+        *,
+        init: Mapping[str, Tensor] | None = None,
+        training_attack: Attack | None = None,
+        batch_size: int = 256,
+        precision: str = "fp32",
+    ) -> None:
+        self.train, self.test, self.device = train, test, train.device
+        self.attack, self.training_attack = attack, training_attack
+        self.sampling, self.batch_size, self.precision = sampling, batch_size, precision
+        self.init = None if init is None else {inner_name(k): t for k, t in init.items()}
+        self._cache: dict[Hashable, Any] = {}
+        with self.seeded("setup"):
+            x = train.batch(slice(0, min(batch_size, CHECKED_IMAGES)))[0]
+            self.networks = Networks(model, x)
+        self.model, self.classes = self.networks.model, self.networks.classes
+        if (label := max(int(train.y.max()), int(test.y.max()))) >= self.classes:
+            raise Refusal(
+                f"The data has the label {label}, but the model gives only {self.classes} logits. "
+                "Use the dataset that it was trained on."
+            )
+
+    def examples(self, pgd: bool = False, few: bool = False) -> Images:
+        """The seeded subset of the training split, or its PGD examples. `few` is its start."""
+
+        def make() -> Images:
+            index = self.positions()
+            if not pgd:
+                return self.train.take(index)
+            x = torch.cat([self.adversarial("train", part) for part in self.split(index)])
+            return Images(x, self.examples().y, self.device)
+
+        images = self.shared(("examples", pgd), make)
+        return images.take(slice(self.sampling.few_examples)) if few else images
+
+    def logits(self, pgd: bool = False) -> Tensor:
+        """The model's logits on `examples(pgd)`."""
+        return self.shared(
+            ("logits", pgd), lambda: self.map(lambda x, _: self.forward(x), self.examples(pgd))
+        )
+
+    def map(self, function: Callable[[Tensor, Tensor], Tensor], images: Images) -> Tensor:
+        """Join the per-example results of `function(x, y)`, called a batch at a time."""
+        return torch.cat([function(x, y).detach() for x, y in images.batches(self.batch_size)])
+
+    def generator(self, *purpose: object) -> torch.Generator:
+        """A CPU generator that depends on the seed and the purpose alone."""
+        return torch.Generator().manual_seed(derive_seed(self.sampling.seed, *purpose))
+
+    def shared(self, key: Hashable, make: Callable[[], T]) -> T:
+        """The result of `make`, which is called once for all measures that ask with this key."""
+        if key not in self._cache:
+            self._cache[key] = make()
+        return self._cache[key]
+
+    # The rest serves the built-in measures.
+
+    def forward(self, x: Tensor) -> Tensor:
+        return finite(self.networks.model(x))
+
+    def order(self, split: str) -> Tensor:
+        """The positions of "train" or "test", in the order of `Images.sample`."""
+        count, seed = len(getattr(self, split)), self.sampling.seed
+        return self.shared(
+            ("order", split),
+            lambda: torch.from_numpy(shuffled(count, seed, "sample")).to(self.device),
+        )
+
+    def positions(self, few: bool = False) -> Tensor:
+        """Where `examples` are in the training split."""
+        index = self.order("train")[: self.sampling.examples]
+        return index[: self.sampling.few_examples] if few else index
+
+    def split(self, index: Tensor) -> tuple[Tensor, ...]:
+        return index.split(self.batch_size) if len(index) else ()
+
+    def noise(self, draw: Draw, index: Tensor, *purpose: object) -> Tensor:
+        """Random numbers for the examples at `index`, whatever their batch, order or device."""
+        seed, generator = derive_seed(self.sampling.seed, *purpose), torch.Generator()
+        blank = torch.empty(1, *self.networks.shape)
+        rows = [draw(blank, generator.manual_seed(seed + position)) for position in index.tolist()]
+        return torch.cat(rows).to(self.device)
+
+    def start(self, split: str, index: Tensor) -> Tensor:
+        """The evaluation attack's random start for these examples."""
+        return self.noise(
+            lambda x, g: attacks.uniform_start(x, self.attack, g), index, split, "pgd"
+        )
+
+    def adversarial(self, split: str, index: Tensor) -> Tensor:
+        """The evaluation attack on one batch of "train" or "test"."""
+        x, y = getattr(self, split).batch(index)
+        return self.ascend(x, attacks.cross_entropy(y), self.attack, self.start(split, index))
+
+    def ascend(
+        self,
+        x: Tensor,
+        objective: attacks.Objective,
+        attack: Attack,
+        start: Tensor | None = None,
+        network: attacks.Network | None = None,
+    ) -> Tensor:
+        """PGD against the quick form of the model: the one place for a lower precision."""
+        network = self.networks.quick if network is None else network
+        with autocast(self.device, self.precision):
+            return attacks.pgd(network, x, objective, attack, start).contiguous()
+
+    @contextmanager
+    def seeded(self, name: str) -> Iterator[None]:
+        """True float32, and global random numbers that depend on the seed and `name` alone."""
+        gpus = [self.device] if self.device.type == "cuda" else []
+        seed = derive_seed(self.sampling.seed, name)
+        with torch.inference_mode(False), exact_float32(self.device), torch.random.fork_rng(gpus):
+            torch.default_generator.manual_seed(seed)
+            for gpu in gpus:
+                with torch.cuda.device(gpu):
+                    torch.cuda.manual_seed(seed)
+            yield

@@ -1,0 +1,67 @@
+"""The rise of the loss after one ascent step on the weights: equations 19 and 20 of Kim et al."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from robustgap.config import checks
+from robustgap.data.images import Images
+from robustgap.measures.numerics import Undefined, finite, loss, mean, norm
+from robustgap.measures.probe import Probe
+from robustgap.store.values import Value
+
+
+def estimated_sharpness(
+    probe: Probe, pgd: bool = False, rho: float = 0.1, batch_size: int = 128
+) -> Value:
+    return _sharpness(probe, pgd, rho, batch_size, adaptive=False)
+
+
+def estimated_inv_sharpness(
+    probe: Probe, pgd: bool = False, rho: float = 0.1, batch_size: int = 128
+) -> Value:
+    return _sharpness(probe, pgd, rho, batch_size, adaptive=True)
+
+
+@torch.no_grad()
+def _sharpness(probe: Probe, pgd: bool, rho: float, batch_size: int, adaptive: bool) -> Value:
+    rho, examples = checks.number("rho", rho), probe.examples(pgd)
+    size = min(checks.whole("batch_size", batch_size), len(examples))
+    model, used = probe.networks.scratch(probe.model)
+    parameters = list(used.values())
+    weights = [p.clone() for p in parameters]
+    scales = [w.abs() if adaptive else w.new_ones(()) for w in weights]
+    # Sharpness grows as the batch shrinks, so a last, smaller batch is left out.
+    batches, rises = len(examples) // size, []
+    for index in torch.arange(batches * size).split(size):
+        batch = examples.take(index)
+        before, gradients = _loss_and_gradients(model, parameters, batch, probe.batch_size)
+        scaled = [scale * g for scale, g in zip(scales, gradients, strict=True)]
+        if (length := norm(scaled)) == 0:
+            continue
+        for parameter, scale, g in zip(parameters, scales, scaled, strict=True):
+            parameter.add_(scale * (g.double() / length).float(), alpha=rho)
+        rises.append(probe.map(lambda x, y: loss(model(x), y), batch).mean() - before)
+        for parameter, weight in zip(parameters, weights, strict=True):
+            parameter.copy_(weight)
+    if not rises:
+        raise Undefined("the gradient is exactly 0, so there is no direction to ascend")
+    flags = ("skipped_batches",) if len(rises) < batches else ()
+    value = mean(torch.stack(rises))
+    return replace(value, n=len(rises) * size, flags=flags, details={"batches": len(rises)})
+
+
+@torch.enable_grad()
+def _loss_and_gradients(
+    model: nn.Module, parameters: list[nn.Parameter], batch: Images, at_once: int
+) -> tuple[Tensor, list[Tensor]]:
+    """Of the batch's mean loss, summed over pieces that fit in memory."""
+    losses, totals = [], [torch.zeros_like(p) for p in parameters]
+    for x, y in batch.batches(at_once):
+        part = loss(finite(model(x)), y).sum() / len(batch)
+        gradients = torch.autograd.grad(part, parameters, materialize_grads=True)
+        for total, gradient in zip(totals, gradients, strict=True):
+            total += gradient
+        losses.append(part.detach())
+    return torch.stack(losses).sum(), totals

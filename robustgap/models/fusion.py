@@ -1,0 +1,176 @@
+"""Batch norm folded into the layer before it. The pairs come from the traced graph."""
+
+import copy
+from collections import Counter
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, fx, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+CONVS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+LAYERS = (*CONVS, nn.Linear)
+
+Layer = nn.Conv1d | nn.Conv2d | nn.Conv3d | nn.Linear
+
+TOLERANCE = 1e-4  # of the logits, relative to the largest where that is above 1
+
+
+class Unfusable(Exception):
+    """The message says why this model has no fused form."""
+
+
+class _Tracer(fx.Tracer):
+    def is_leaf_module(self, module: nn.Module, name: str) -> bool:
+        return isinstance(module, (*LAYERS, _BatchNorm)) or super().is_leaf_module(module, name)
+
+
+def duplicate(model: nn.Module) -> nn.Module:
+    """A deep copy, even of a model that holds computed tensors, which `deepcopy` refuses."""
+    computed = {
+        id(value): value.detach().clone()
+        for module in model.modules()
+        for value in vars(module).values()
+        if isinstance(value, Tensor) and not value.is_leaf
+    }
+    return copy.deepcopy(model, computed)
+
+
+def fold_pairs(model: nn.Module) -> list[tuple[str, str]]:
+    """The (conv or linear, batch norm) names that `folded` joins with no change of function.
+
+    The batch norm is the only consumer of the layer's output, and each is called once.
+    An untraceable model has none.
+    """
+    try:
+        pairs = _pairs(model)
+    except Unfusable:
+        return []
+    return [pair for pair in pairs if all(_is_stock(model.get_submodule(name)) for name in pair)]
+
+
+def folded(layer: Layer, bn: _BatchNorm) -> tuple[Tensor, Tensor]:
+    """The weight and bias of one layer that computes `bn(layer(x))` in eval mode."""
+    assert bn.running_mean is not None and bn.running_var is not None
+    scale = (bn.running_var + bn.eps).rsqrt()
+    if bn.weight is not None:
+        scale = scale * bn.weight
+    bias = scale * (-bn.running_mean if layer.bias is None else layer.bias - bn.running_mean)
+    weight = layer.weight * scale.view(-1, *[1] * (layer.weight.dim() - 1))
+    return weight, bias if bn.bias is None else bias + bn.bias
+
+
+def fold(model: nn.Module, pairs: Iterable[tuple[str, str]]) -> nn.Module:
+    """A frozen copy with these pairs joined. Other batch norms stay."""
+    model = duplicate(model).requires_grad_(False)
+    for layer_name, bn_name in pairs:
+        layer, bn = model.get_submodule(layer_name), model.get_submodule(bn_name)
+        assert isinstance(layer, LAYERS) and isinstance(bn, _BatchNorm)
+        _absorb(layer, bn)
+        replace(model, bn, nn.Identity())
+    return model
+
+
+def fuse(model: nn.Module, x: Tensor) -> nn.Module:
+    """A frozen copy of an eval-mode model with no batch norm in use, checked on the images `x`.
+
+    A batch norm with no layer of its own is folded into an identity 1x1 layer put before it.
+    """
+    if isinstance(model, torch.jit.ScriptModule):
+        raise Unfusable("a TorchScript model does not show its layers")
+    for name, module in model.named_modules():
+        if isinstance(module, LAYERS) and not isinstance(module.weight, nn.Parameter):
+            raise Unfusable(f"the weight of '{name}' is computed, not stored")
+    fused = fold(model, _pairs(model) if _batch_norms_in_use(model, x) else [])
+    for bn, dimensions in _batch_norms_in_use(fused, x).items():
+        if bn.running_var is None:
+            raise Unfusable("a batch norm keeps no running statistics")
+        replace(fused, bn, _absorb(_identity_layer(bn.num_features, dimensions, x), bn))
+    if not same_logits(model, fused, x):
+        raise Unfusable("its logits change when batch norm is folded")
+    return fused
+
+
+@torch.no_grad()
+def same_logits(model: nn.Module, other: nn.Module, x: Tensor) -> bool:
+    expected = model(x)
+    return bool((other(x) - expected).abs().max() <= TOLERANCE * expected.abs().max().clamp(min=1))
+
+
+def replace(model: nn.Module, old: nn.Module, new: nn.Module) -> None:
+    """Put `new` wherever `old` is registered: a module may go by several names."""
+    for parent in list(model.modules()):
+        for name, child in parent._modules.items():
+            if child is old:
+                parent._modules[name] = new.eval()
+
+
+def _pairs(model: nn.Module) -> list[tuple[str, str]]:
+    try:
+        # On a shallow copy, since tracing stores the constants it meets on its root.
+        graph = _Tracer().trace(copy.copy(model))
+    except Exception as error:  # tracing runs anyone's code on stand-ins for tensors
+        cause = str(error).partition("\n")[0]
+        raise Unfusable(f"torch.fx cannot trace it ({cause})") from None
+    uses = Counter(str(node.target) for node in graph.nodes if node.op == "call_module")
+    uses.update(str(n.target).rpartition(".")[0] for n in graph.nodes if n.op == "get_attr")
+
+    def used_once(node: fx.Node) -> nn.Module | None:
+        once = node.op == "call_module" and uses[str(node.target)] == 1
+        return model.get_submodule(str(node.target)) if once else None
+
+    pairs = []
+    for node in graph.nodes:
+        if len(node.users) == 1 and isinstance(layer := used_once(node), LAYERS):
+            (consumer,) = node.users
+            bn = used_once(consumer)
+            if isinstance(bn, _BatchNorm) and _fits(layer, bn):
+                pairs.append((str(node.target), str(consumer.target)))
+    return pairs
+
+
+def _fits(layer: Layer, bn: _BatchNorm) -> bool:
+    # A linear layer acts on the last axis, and a batch norm on the second.
+    if isinstance(layer, nn.Linear) and isinstance(bn, nn.BatchNorm2d | nn.BatchNorm3d):
+        return False
+    return bn.running_var is not None and bn.num_features == len(layer.weight)
+
+
+def _is_stock(module: nn.Module) -> bool:
+    """A subclass or a hook may compute anything."""
+    own = type(module).__module__.startswith("torch.nn.modules.")
+    return own and not module._forward_hooks and not module._forward_pre_hooks
+
+
+@torch.no_grad()
+def _batch_norms_in_use(model: nn.Module, x: Tensor) -> dict[_BatchNorm, int]:
+    """Each with the number of dimensions of its input."""
+    seen: dict[_BatchNorm, int] = {}
+    hooks = [
+        module.register_forward_hook(lambda bn, _, output: seen.update({bn: output.dim()}))
+        for module in model.modules()
+        if isinstance(module, _BatchNorm)
+    ]
+    try:
+        model(x)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return seen
+
+
+def _identity_layer(channels: int, dimensions: int, like: Tensor) -> Layer:
+    # Made on the meta device, so that no random numbers are drawn.
+    layer: Layer
+    if dimensions == 2:
+        layer = nn.Linear(channels, channels, bias=False, device="meta")
+    else:
+        layer = CONVS[dimensions - 3](channels, channels, 1, bias=False, device="meta")
+    layer.weight = nn.Parameter(torch.eye(channels).to(like).view(layer.weight.shape))
+    return layer
+
+
+@torch.no_grad()
+def _absorb(layer: Layer, bn: _BatchNorm) -> Layer:
+    layer.weight, layer.bias = (nn.Parameter(t, requires_grad=False) for t in folded(layer, bn))
+    return layer
