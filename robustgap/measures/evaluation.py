@@ -1,0 +1,129 @@
+"""`robustgap.evaluate`: the measures of any classifier, with no Hydra and no run folder."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from itertools import chain
+from typing import Any
+
+import torch
+import yaml
+from torch import Tensor, nn
+
+from robustgap.config import checks
+from robustgap.config.component import Component
+from robustgap.config.location import CONF
+from robustgap.config.measuring import ERRORS, Sampling
+from robustgap.config.recipe import Attack
+from robustgap.errors import Refusal, suggest
+from robustgap.measures import autoattack, error_rates
+from robustgap.measures.inputs import as_images
+from robustgap.measures.probe import Probe
+from robustgap.measures.running import compute, describe
+from robustgap.store.values import Value, Values
+
+COLUMNS = {ERRORS: error_rates.COLUMNS, "gap_autoattack": autoattack.COLUMNS}
+
+log = logging.getLogger(__name__)
+
+
+class Evaluation(dict[str, float]):
+    """Floats by name. `reasons` explains each NaN; `records` has standard errors and flags."""
+
+    def __init__(self, records: Values) -> None:
+        super().__init__({name: record.value for name, record in records.items()})
+        self.records = records
+        self.reasons = {name: record.reason for name, record in records.items() if record.reason}
+
+
+def evaluate(
+    model: nn.Module,
+    train: Any,
+    test: Any,
+    eps: float = 8 / 255,
+    measures: Iterable[str] | None = None,
+    init: Mapping[str, Tensor] | None = None,
+    seed: int = 0,
+    *,
+    norm: str = "linf",
+    steps: int = 10,
+    step_size: float | None = None,
+    examples: int = Sampling.examples,
+    few_examples: int = Sampling.few_examples,
+    settings: Mapping[str, Mapping[str, Any]] | None = None,
+    batch_size: int = 256,
+    device: str | torch.device | None = None,
+) -> Evaluation:
+    """The errors, the robust generalization gap and the measures of `model`.
+
+    `model` takes NCHW floats in [0, 1] and is left as it was. `train` and `test` are each a
+    pair `(images, labels)`, a torch dataset or a loader, without augmentation. `measures` lists
+    names (default: the 27 of Kim et al.), and `settings` changes their parameters, as in
+    `{"local_dispersion": {"sigma": 0.005}}`. `init` is the state dict from before training.
+    The work runs on `device`, by default the model's.
+    """
+    if not isinstance(model, nn.Module):
+        raise Refusal(f"model must be a torch.nn.Module, not a {type(model).__name__}.")
+    if init is not None and not isinstance(init, Mapping):
+        raise Refusal(f"init must be a state dict, not a {type(init).__name__}.")
+    chosen = _choose(measures, settings or {})
+    attack = _attack(eps, steps, step_size, norm)
+    sampling = Sampling(
+        checks.whole("examples", examples),
+        checks.whole("few_examples", few_examples),
+        checks.whole("seed", seed, least=0),
+    )
+    batch_size = checks.whole("batch_size", batch_size)
+    if device is None:
+        device = next(chain(model.parameters(), model.buffers()), torch.empty(0)).device
+    with torch.inference_mode(False):
+        splits = as_images(train, "train", device), as_images(test, "test", device)
+    if splits[0].shape != splits[1].shape:
+        raise Refusal(f"train has {splits[0].shape} images and test {splits[1].shape}. Match them.")
+    probe = Probe(model, *splits, attack, sampling, init=init, batch_size=batch_size)
+    records: Values = {}
+    for name, result in compute(probe, chosen):
+        if isinstance(result, Exception):
+            log.warning("%s failed: %s", name, describe(result))
+            result = dict.fromkeys(COLUMNS.get(name, [name]), Value.absent(describe(result)))
+        records.update(result)
+    return Evaluation(records)
+
+
+def catalogue(*options: str) -> dict[str, Component]:
+    """The measures of these files in conf/measures/, by name."""
+    return {
+        name: Component(entry.pop("_target_"), revision=entry.pop("revision", None), params=entry)
+        for option in options
+        for name, entry in yaml.safe_load(
+            (CONF / "measures" / f"{option}.yaml").read_text()
+        ).items()
+    }
+
+
+def _choose(
+    names: Iterable[str] | None, settings: Mapping[str, Mapping[str, Any]]
+) -> dict[str, Component]:
+    known = catalogue("errors", "kim2023", "dispersion", "autoattack")
+    if names is None:
+        names = catalogue("kim2023")
+    chosen = {}
+    for name in [ERRORS, *([names] if isinstance(names, str) else names)]:
+        if name in error_rates.COLUMNS:
+            continue
+        if name not in known:
+            raise Refusal(f"There is no measure '{name}'. {suggest(str(name), known)}")
+        measure = known[name]
+        chosen[name] = Component(measure.target, {**measure.params, **settings.get(name, {})})
+        chosen[name].load(supplied=["probe"])  # refuses an unknown setting before any work
+    for name in settings.keys() - chosen.keys():
+        raise Refusal(f"settings names '{name}', which is not among the measures. Add it there.")
+    return chosen
+
+
+def _attack(eps: float, steps: int, step_size: float | None, norm: str) -> Attack:
+    norm, eps = checks.choice("norm", norm, ("linf", "l2")), checks.number("eps", eps)
+    if norm == "linf" and eps >= 1:
+        raise Refusal(f"eps={eps:g} spans every image, as pixels lie in [0, 1]. Try {eps:g}/255.")
+    if step_size is not None:
+        step_size = checks.number("step_size", step_size)
+    return Attack.of(eps, checks.whole("steps", steps), step_size, norm)
