@@ -1,4 +1,4 @@
 # For a CPU: a stem and `depth - 1` pre-activation blocks.
 _target_: robustgap.models.tiny_preact
 depth: 2
-width: 8
+width: 16

@@ -1,4 +1,4 @@
 # For a CPU: a stem and `depth - 1` residual blocks.
 _target_: robustgap.models.tiny_resnet
 depth: 2
-width: 8
+width: 16

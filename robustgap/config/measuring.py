@@ -1,6 +1,7 @@
 """Which measures to take, and on which examples."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from robustgap.config.component import Component
 from robustgap.config.identity import fingerprint
@@ -27,6 +28,14 @@ class Measuring:
 
     def key(self, name: str) -> str:
         """The hash of all that decides one measure's value on given weights and data."""
+        return self._keys[name]
+
+    @cached_property
+    def _keys(self) -> dict[str, str]:
         # The errors use whole splits, so they outlive a change of sample size.
-        sampling = self.sampling.seed if name == ERRORS else self.sampling
-        return fingerprint([self.measures[name], self.attack, sampling])
+        return {
+            name: fingerprint(
+                [measure, self.attack, self.sampling.seed if name == ERRORS else self.sampling]
+            )
+            for name, measure in self.measures.items()
+        }

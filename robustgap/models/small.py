@@ -32,13 +32,13 @@ def tiny_cnn(
 
 
 def tiny_resnet(
-    depth: int = 2, width: int = 8, channels: int = 1, size: Size = (8, 8), classes: int = 10
+    depth: int = 2, width: int = 16, channels: int = 1, size: Size = (8, 8), classes: int = 10
 ) -> nn.Module:
     return _tiny(BasicBlock, depth, width, channels, size, classes)
 
 
 def tiny_preact(
-    depth: int = 2, width: int = 8, channels: int = 1, size: Size = (8, 8), classes: int = 10
+    depth: int = 2, width: int = 16, channels: int = 1, size: Size = (8, 8), classes: int = 10
 ) -> nn.Module:
     return _tiny(PreActBlock, depth, width, channels, size, classes)
 
@@ -55,11 +55,10 @@ def _tiny(
     size: Size,
     classes: int,
 ) -> nn.Module:
-    """A stem and `depth - 1` blocks, which halve the image and double the width down to 4x4."""
+    """A stem that halves the image, and blocks that halve it and double the width down to 4x4."""
     preact = block is PreActBlock
-    stride = 2 if max(size) > 16 else 1
-    layers = OrderedDict(stem=(conv if preact else _plain_block)(channels, width, stride=stride))
-    rows, columns = (-(-side // stride) for side in size)
+    layers = OrderedDict(stem=(conv if preact else _plain_block)(channels, width, stride=2))
+    rows, columns = (-(-side // 2) for side in size)
     for index in range(1, depth):
         stride = 2 if max(rows, columns) > 4 else 1
         layers[f"layer{index}"] = block(width, width * stride, stride)

@@ -18,6 +18,7 @@ from robustgap.errors import Refusal
 from robustgap.store.files import TEMPORARY, damaged, read_json, write_json, write_text
 
 FORMAT = 1
+STATE = "state"  # the checkpoint that an unfinished run resumes from
 
 History = list[dict[str, float]]
 

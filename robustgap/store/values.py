@@ -1,6 +1,7 @@
 """Stored measures: one file for each checkpoint, measure and settings hash."""
 
 import math
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -30,13 +31,14 @@ Values = dict[str, Value]
 """By column name. Most measures give one column; the errors give several."""
 
 
-def _path(folder: Path, measuring: Measuring, name: str) -> Path:
+def _file(measuring: Measuring, name: str) -> str:
     # The hash is in the name, so that studies with different settings can share a run.
-    return folder / f"{name}.{measuring.key(name)}.json"
+    return f"{name}.{measuring.key(name)}.json"
 
 
 def missing(folder: Path, measuring: Measuring) -> list[str]:
-    return [name for name in measuring.measures if not _path(folder, measuring, name).exists()]
+    stored = set(os.listdir(folder)) if folder.is_dir() else set()
+    return [name for name in measuring.measures if _file(measuring, name) not in stored]
 
 
 def save(folder: Path, measuring: Measuring, name: str, values: Values) -> None:
@@ -46,12 +48,12 @@ def save(folder: Path, measuring: Measuring, name: str, values: Values) -> None:
         "sampling": measuring.sampling,
     }
     record = {"settings_hash": measuring.key(name), "settings": settings, "values": values}
-    write_json(_path(folder, measuring, name), to_record(record))
+    write_json(folder / _file(measuring, name), to_record(record))
 
 
 def load(folder: Path, measuring: Measuring, name: str) -> Values:
     """One measure's columns; none if it has not been taken with these settings."""
-    path = _path(folder, measuring, name)
+    path = folder / _file(measuring, name)
     record = read_json(path)
     if record is None:
         return {}

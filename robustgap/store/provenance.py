@@ -1,0 +1,30 @@
+"""Which code made a result."""
+
+import platform
+import subprocess
+from functools import cache
+from importlib.metadata import version
+from typing import Any
+
+import robustgap
+from robustgap.config.location import PACKAGE
+
+
+@cache
+def provenance() -> dict[str, Any]:
+    versions = {"robustgap": robustgap.__version__, "python": platform.python_version()}
+    versions |= {name: version(name) for name in ("torch", "numpy")}
+    return {"versions": versions, "commit": _commit()}
+
+
+def _commit() -> str | None:
+    # An installed copy may lie inside some other project's repository.
+    if not (PACKAGE.parent / ".git").exists():
+        return None
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    try:
+        return subprocess.check_output(
+            command, cwd=PACKAGE, text=True, stderr=subprocess.DEVNULL, timeout=10
+        ).strip()
+    except (OSError, subprocess.SubprocessError):
+        return None

@@ -1,0 +1,32 @@
+"""The batches of one epoch."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from robustgap.config.identity import derive_seed
+from robustgap.config.recipe import Recipe
+from robustgap.data.images import Images
+
+
+def epoch_batches(
+    train: Images, extra: Images | None, recipe: Recipe, epoch: int
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """They depend on the seed and the epoch alone, so a resumed run needs no generator state."""
+    device, size = train.device, recipe.batch_size
+    generator = torch.Generator(device).manual_seed(derive_seed(recipe.seed, "batches", epoch))
+    order = torch.randperm(len(train), generator=generator, device=device)
+    if extra is None and len(train) % size == 1:
+        # Batch norm cannot train on one image, so the last gets the first for company.
+        order = torch.cat([order, order[:1]])
+    borrowed = 0 if extra is None else size // 2
+    for index in order.split(size - borrowed)[: math.ceil(len(train) / size)]:
+        x, y = train.batch(index, aug=recipe.aug, generator=generator)
+        if extra is not None:
+            count = min(borrowed, len(index))
+            drawn = torch.randint(len(extra), (count,), generator=generator, device=device)
+            more_x, more_y = extra.batch(drawn, aug=recipe.aug, generator=generator)
+            x, y = torch.cat([x, more_x]), torch.cat([y, more_y])
+        yield x, y

@@ -1,0 +1,70 @@
+"""Training methods. Each is `f(model, x, y, attacker, **settings)`.
+
+A method attacks once and returns a function that computes the batch's loss at the model's
+present weights. AWP calls that function twice, so it works with any method.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from robustgap import attacks
+from robustgap.attacks import Network
+from robustgap.config.recipe import Attack
+
+Loss = Callable[[], Tensor]
+
+
+@dataclass(frozen=True)
+class Attacker:
+    """The run's attack, against its network in eval mode."""
+
+    network: Network
+    attack: Attack
+
+    def cross_entropy(self, x: Tensor, y: Tensor) -> Tensor:
+        start = attacks.uniform_start(x, self.attack, None)
+        return attacks.pgd(self.network, x, attacks.cross_entropy(y), self.attack, start)
+
+    def kl(self, x: Tensor) -> Tensor:
+        with torch.no_grad(), attacks.evaluating(self.network):
+            objective = attacks.divergence_from(self.network(x))
+        return attacks.pgd(self.network, x, objective, self.attack, attacks.gaussian_start(x, None))
+
+
+def standard(model: Network, x: Tensor, y: Tensor, attacker: None) -> Loss:
+    return lambda: F.cross_entropy(model(x), y)
+
+
+def at(model: Network, x: Tensor, y: Tensor, attacker: Attacker) -> Loss:
+    """Madry et al. 2018."""
+    adversarial = attacker.cross_entropy(x, y)
+    return lambda: F.cross_entropy(model(adversarial), y)
+
+
+def trades(model: Network, x: Tensor, y: Tensor, attacker: Attacker, beta: float = 6) -> Loss:
+    """Zhang et al. 2019."""
+    adversarial = attacker.kl(x)
+
+    def loss() -> Tensor:
+        clean = model(x)
+        return F.cross_entropy(clean, y) + beta * attacks.kl(clean, model(adversarial)).mean()
+
+    return loss
+
+
+def mart(model: Network, x: Tensor, y: Tensor, attacker: Attacker, beta: float = 6) -> Loss:
+    """Wang et al. 2020."""
+    adversarial = attacker.cross_entropy(x, y)
+
+    def loss() -> Tensor:
+        clean, attacked = model(x), model(adversarial)
+        rival = attacked.softmax(1).scatter(1, y[:, None], 0.0).amax(1)
+        doubt = 1 - clean.softmax(1).gather(1, y[:, None]).squeeze(1)
+        terms = beta * attacks.kl(clean, attacked) * doubt - torch.log(1.0001 - rival)
+        return F.cross_entropy(attacked, y) + terms.mean()
+
+    return loss
