@@ -39,8 +39,9 @@ class Models:
     measures: tuple[str, ...]
     factors: tuple[str, ...]
     settings: AnalysisSettings
+    given: int  # how many rows the table had before `where`
+    notes: tuple[str, ...]
     condition: str = ""  # what singles out these rows, beyond `where`
-    notes: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.table)
@@ -93,7 +94,7 @@ def select(
         expected = [*(study_factors or ()), *(column_names("measures", measures or ()))]
         absent = [name for name in dict.fromkeys([*expected, "gap"]) if name not in table]
         table = table.reindex(columns=[*table.columns, *absent])
-    notes = []
+    given, notes = len(table), []
     if settings.where and len(table):
         keep = where.matches(table, settings.where)
         if not keep.any() and not unfinished:
@@ -122,7 +123,9 @@ def select(
     _check_eps(table, factors)
     cell = _levels(table, factors)
     _check_cells(table, cell, factors)
-    return Models(table, numbers, cell, target, tuple(chosen), factors, settings, "", tuple(notes))
+    return Models(
+        table, numbers, cell, target, tuple(chosen), factors, settings, given, tuple(notes)
+    )
 
 
 def _named(

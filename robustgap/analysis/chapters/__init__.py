@@ -1,0 +1,1 @@
+"""The report's parts. Each yields paragraphs, tables and figures, or raises `Unsupported`."""

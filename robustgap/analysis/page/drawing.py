@@ -39,13 +39,15 @@ def render(figure: Figure) -> dict[str, bytes]:
 
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
-        canvas = matplotlib.figure.Figure(figsize=figure.size, dpi=200)
+        canvas = matplotlib.figure.Figure(figsize=figure.size, dpi=200, layout="constrained")
         FigureCanvasAgg(canvas)
         figure.draw(canvas)
         # Lay out once. Left on, the engine would draw everything twice for each format.
-        canvas.set_layout_engine("constrained")
         canvas.get_layout_engine().execute(canvas)  # type: ignore[union-attr]
         canvas.set_layout_engine(None)
+        for axis in canvas.axes:  # the solver's last digits vary from run to run
+            left, bottom, width, height = (round(v, 4) for v in axis.get_position(True).bounds)
+            axis.set_position((left, bottom, width, height))
         png, pdf = io.BytesIO(), io.BytesIO()
         canvas.savefig(png, format="png", pil_kwargs={"compress_level": 4})
         canvas.savefig(pdf, format="pdf", metadata={"CreationDate": None})

@@ -1,0 +1,106 @@
+"""Time the whole report on a synthetic study of the paper's shape.
+
+    python benchmarks/report.py            # 1,344 and 13,440 rows
+    python benchmarks/report.py 48 --keep outputs/synthetic
+
+Each size runs in a process of its own, so that the peak memory is that size's.
+"""
+
+import argparse
+import itertools
+import multiprocessing
+import resource
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+from robustgap.analysis import write_report  # noqa: E402
+from robustgap.analysis.columns import FACTORS  # noqa: E402
+from robustgap.analysis.context import Study  # noqa: E402
+
+PLAIN = "num_params path_norm log_prod_of_spec log_prod_of_fro euclid_init_norm"
+PLAIN += " boundary_thickness kl_divergence local_lip average_flat"
+PAIRED = "average_ce inverse_margin prob_margin pacbayes_flat pacbayes_mag_flat"
+PAIRED += " estimated_sharpness estimated_inv_sharpness x_grad_norm w_grad_norm"
+MEASURES = [*PLAIN.split(), *(name + end for name in PAIRED.split() for end in ("", "_pgd"))]
+METHODS = [("standard", None), *itertools.product(("at", "trades", "mart"), (1, 10))]
+# The last factors vary fastest, so that a small study is a small grid.
+GRID = [
+    (32, 64, 128, 256),
+    ("none", "carmon"),
+    ("sgd", "awp"),
+    ("none", "crop_flip"),
+    ("resnet18", "wrn28_10", "wrn34_10"),
+    METHODS,
+]
+
+
+def synthetic_study(rows: int, epochs: int = 200) -> tuple[pd.DataFrame, Study]:
+    """Invented numbers: two checkpoints a run, and as many seeds of the grid as `rows` needs."""
+    rng = np.random.default_rng(0)
+    cells = ((seed, *cell) for seed in itertools.count() for cell in itertools.product(*GRID))
+    records, histories = [], {}
+    for run, (seed, batch, extra, optimizer, aug, model, (method, steps)) in enumerate(
+        itertools.islice(cells, rows // 2)
+    ):
+        size = GRID[4].index(model)
+        fit = 14 + 5 * size + 9 * (aug == "none") - 6 * (optimizer == "awp") + rng.normal(0, 4)
+        floor = 97 if steps is None else 46 + 8 * (steps == 1) + rng.normal(0, 1.5)
+        t = np.arange(1, epochs + 1) / epochs
+        start, late = (100 - floor) * np.exp(-8 * t), np.clip(2 * t - 1, 0, 1)
+        gap = np.maximum(fit, 1) * (0.05 if steps is None else 1) * (0.4 * t + late)
+        test = floor + start + 0.15 * gap * late + rng.normal(0, 0.3, epochs)
+        run_id = f"{run:012x}"
+        histories[run_id] = pd.DataFrame(
+            {"epoch": range(1, epochs + 1), "train_robust_error": test - gap}
+            | {"val_robust_error": test + rng.normal(0, 0.5, epochs)}
+        )
+        for checkpoint, stop, at in (("best", "on", epochs * 11 // 20), ("last", "off", -1)):
+            levels = (model, method, steps, optimizer, batch, aug, extra, stop)
+            records.append(
+                {"run_id": run_id, "checkpoint": checkpoint}
+                | dict(zip(FACTORS, levels, strict=True))
+                | {"seed": seed, "eps": 8 / 255, "test_size": 10_000, "gap": round(gap[at], 2)}
+                | {"test_robust_error": round(test[at], 2), "num_params": 1e7 * (1 + size)}
+            )
+    table = pd.DataFrame(records)
+    table["train_robust_error"] = table["test_robust_error"] - table["gap"]
+    table["test_robust_acc"] = 100 - table["test_robust_error"]
+    table["gap_autoattack"] = 0.9 * table["gap"] + rng.normal(0, 1, len(table))
+    signal = (table["gap"] - table["gap"].mean()) / table["gap"].std()
+    for name in MEASURES[1:]:
+        table[name] = rng.uniform(-1.5, 1.5) * signal + rng.normal(0, 1, len(table))
+    table["path_norm"] = np.exp(3 * table["path_norm"])
+    table["log_prod_of_fro"] += table["num_params"] / 1e6
+    table["average_ce_pgd"] = table["train_robust_error"] / 40 + rng.normal(0, 0.03, len(table))
+    rule = "the best epoch and the last"
+    return table, Study(FACTORS, len(table), "synthetic data", False, "none", rule, histories)
+
+
+def measure(rows: int, folder: Path) -> str:
+    table, study = synthetic_study(rows)
+    wall, cpu = time.perf_counter(), time.process_time()
+    write_report(table, folder, name="synthetic", measures=MEASURES, study=study)
+    wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    peak /= 2**20 if sys.platform == "darwin" else 2**10
+    return f"{rows:>6,} rows: {wall:6.1f} s wall, {cpu:6.1f} s CPU, {peak:5.0f} MiB at peak"
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description="Time the report on a synthetic study.")
+    parser.add_argument("rows", nargs="*", type=int, default=[1344, 13440])
+    parser.add_argument("--keep", type=Path, help="a folder to leave the reports in")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        for rows in options.rows:
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                folder = (options.keep or Path(scratch)) / str(rows)
+                print(pool.submit(measure, rows, folder).result(), flush=True)

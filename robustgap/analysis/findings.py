@@ -1,0 +1,94 @@
+"""What the chapters of a report share: the models, their statistics and the captions' facts."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import pandas as pd
+
+from robustgap.analysis.columns import count, label, levels, listing, ordered
+from robustgap.analysis.context import Study
+from robustgap.analysis.selection import Models, Unsupported
+from robustgap.analysis.stats import correlation
+
+Statistic = Callable[[Models], pd.DataFrame]
+
+
+@dataclass
+class Findings:
+    rows: Models  # all that pass `where`, with or without a value of the target
+    study: Study | None
+    _computed: dict[tuple[str, str, Statistic], pd.DataFrame] = field(default_factory=dict)
+
+    @property
+    def models(self) -> Models:
+        return self.rows.about(self.rows.target)
+
+    def second(self) -> Models:
+        """The models, to be analysed for the second target."""
+        target = self.rows.settings.second_target
+        if target is None or not self.rows.has(target) or target == self.rows.target:
+            raise Unsupported("The table has no second target. second_target= names one.")
+        return self.rows.about(target)
+
+    def get(self, statistic: Statistic, models: Models) -> pd.DataFrame:
+        """A statistic, computed once and kept for correlations.csv."""
+        key = (models.target, models.condition, statistic)
+        if key not in self._computed:
+            self._computed[key] = statistic(models)
+        return self._computed[key]
+
+    def total(self, models: Models) -> pd.DataFrame:
+        """Total tau by measure, in the order of the ranking."""
+        return self.get(correlation.total, models).set_index("measure").loc[self.order]
+
+    @property
+    def order(self) -> list[str]:
+        """The measures, strongest first. One with too few models for an interval comes later."""
+        total = self.get(correlation.total, self.models)
+        keys = total.assign(unsure=total["ci_low"].isna(), weakness=-total["value"].abs())
+        return list(keys.sort_values(["unsure", "weakness"])["measure"])
+
+    def correlations(self) -> pd.DataFrame:
+        """All that was computed in the columns of correlations.csv, the main target first."""
+        parts = [
+            frame[correlation.COLUMNS].assign(target=target, condition=condition or "all")
+            for (target, condition, _), frame in sorted(
+                self._computed.items(),
+                key=lambda item: (item[0][0] != self.rows.target, item[0][1]),
+            )
+            if "statistic" in frame
+        ]
+        return pd.concat(parts).assign(tau=self.rows.settings.tau)
+
+    def values(self, column: str) -> list[str]:
+        """The distinct entries of a bookkeeping column."""
+        table = self.rows.table
+        return [cell for cell in ordered(levels(table[column])) if cell] if column in table else []
+
+    def facts(self, models: Models, tau: bool = True) -> str:
+        """The end of every caption: n, the attack, the checkpoint rule and the tau variant."""
+        if self.study:
+            attack, rule = self.study.attack, self.study.checkpoint_rule
+        else:
+            attack, rule = listing(self.values("attack"), 3), listing(self.values("checkpoint"), 3)
+            if "best" in self.values("checkpoint") and self.values("selected_on"):
+                rule += f", the best chosen on {listing(self.values('selected_on'))} data"
+        variant = f" Kendall's tau-{models.settings.tau}." if tau else ""
+        return (
+            f"n = {size(models)}. Attack: {attack.rstrip('.') or 'not stated'}. "
+            f"Checkpoints: {rule.rstrip('.') or 'not stated'}.{variant}"
+        )
+
+
+def condition(models: Models) -> str:
+    return f"{label(models.settings.baseline or '')} ≤ {models.settings.robust_threshold:g}"
+
+
+def size(models: Models) -> str:
+    """As in '96 models from 48 training runs'."""
+    text = count(len(models), "model")
+    if models.condition:
+        text += f" with {condition(models)}"
+    if "run_id" in models.table and len(models):
+        text += f" from {count(len(set(models.runs)), 'training run')}"
+    return text

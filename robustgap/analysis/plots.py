@@ -1,0 +1,152 @@
+"""The kinds of plot that several chapters use. Each function returns a `Figure`."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from robustgap.analysis.columns import ERRORS, label, ordered
+from robustgap.analysis.page import Figure, fixed
+from robustgap.analysis.page.drawing import COLORS, GREY, MARKERS
+from robustgap.analysis.selection import Models
+from robustgap.analysis.stats.kendall import tau
+
+WIDTH = 6.5  # inches
+MOST_ROWS = 60
+
+
+def short(text: str, most: int = 44) -> str:
+    return text if len(text) <= most else f"{text[: most // 2]}…{text[1 - most // 2 :]}"
+
+
+def axis_title(column: str) -> str:
+    return short(label(column)) + (" (%)" if column in ERRORS else "")
+
+
+def dots(points: int) -> dict[str, Any]:
+    """Marker options that keep few points visible and many readable."""
+    size, alpha = (16, 0.8) if points <= 200 else (6, 0.6) if points <= 3000 else (2, 0.4)
+    return {"s": size, "alpha": alpha, "linewidths": 0, "rasterized": points > 3000}
+
+
+def grid(figure: Any, panels: int, columns: int, **options: Any) -> list[Any]:
+    axes = list(
+        figure.subplots(math.ceil(panels / columns), columns, squeeze=False, **options).flat
+    )
+    for spare in axes[panels:]:
+        spare.remove()
+    for axis in axes[:panels]:
+        axis.locator_params(nbins=4)
+    return axes[:panels]
+
+
+def legend(figure: Any, handles: Mapping[str, Any], title: str | None = None) -> None:
+    names = [f" {short(name)}" for name in handles]  # matplotlib hides names that start with _
+    columns = max(1, min(len(names), int(figure.get_figwidth() * 14 / (8 + max(map(len, names))))))
+    figure.legend(
+        handles.values(),
+        names,
+        loc="outside upper center",
+        ncols=columns,
+        title=title,
+        handletextpad=0.2,
+    )
+
+
+def ranges(axis: Any, names: Sequence[str], series: Mapping[str, pd.DataFrame]) -> dict[str, Any]:
+    """One row a name: a dot at `value` on a line from `ci_low` to `ci_high`, for each series."""
+    handles = {}
+    for index, (title, frame) in enumerate(series.items()):
+        frame = frame.reindex(names)
+        y = np.arange(len(names)) + 0.34 * (index - (len(series) - 1) / 2)
+        axis.hlines(y, frame["ci_low"], frame["ci_high"], color=COLORS[index], linewidth=1)
+        (handles[title],) = axis.plot(
+            frame["value"], y, MARKERS[index], color=COLORS[index], ms=3.5
+        )
+    axis.set_yticks(range(len(names)), [short(label(name)) for name in names])
+    axis.set_ylim(len(names) - 0.4, -0.6)
+    axis.tick_params(axis="y", length=0)
+    axis.grid(axis="y")
+    return handles
+
+
+def taus(name: str, caption: str, series: Mapping[str, pd.DataFrame], x_title: str) -> Figure:
+    """Total tau with its interval for each measure, in one or two settings."""
+    values = pd.concat([frame["value"] for frame in series.values()], axis=1)
+    names = list(values.dropna(how="all").index)
+    if len(names) > MOST_ROWS:
+        caption = f"The first {MOST_ROWS} of {len(names)} measures. {caption}"
+        names = names[:MOST_ROWS]
+
+    def draw(figure: Any) -> None:
+        axis = figure.subplots()
+        axis.axvline(0, color=GREY, linewidth=0.6)
+        handles = ranges(axis, names, series)
+        axis.set(xlim=(-1.03, 1.03), xlabel=x_title, xticks=[-1, -0.5, 0, 0.5, 1])
+        if len(series) > 1:
+            legend(figure, handles)
+
+    row = 0.135 if len(series) == 1 else 0.165
+    return Figure(name, caption, draw, (WIDTH, 0.6 + 0.2 * len(series) + row * len(names)))
+
+
+@dataclass(frozen=True)
+class Panel:
+    models: Models
+    measure: str
+    title: str = ""
+
+
+def drawable(models: Models, measure: str) -> bool:
+    return models.has(measure) and bool(np.isfinite(models[measure] + models[models.target]).any())
+
+
+def _styles(levels: Sequence[str]) -> dict[str, dict[str, Any]]:
+    if len(levels) <= len(COLORS):
+        return {level: {"color": COLORS[i], "marker": MARKERS[i]} for i, level in enumerate(levels)}
+    from matplotlib import colormaps
+
+    shades = colormaps["viridis"](np.linspace(0, 0.95, len(levels)))
+    return {level: {"color": shade} for level, shade in zip(levels, shades, strict=True)}
+
+
+def scatter(
+    name: str, caption: str, panels: Sequence[Panel], color: pd.Series | None, columns: int = 3
+) -> Figure:
+    """The target against a measure in each panel. `color` holds a level for each table row."""
+    columns = min(columns, len(panels))
+    shown = pd.Index(np.unique(np.concatenate([panel.models.table.index for panel in panels])))
+    color = pd.Series("", shown) if color is None else color[shown]
+    styles = _styles(ordered(color))
+
+    def draw(figure: Any) -> None:
+        handles = {}
+        axes = grid(figure, len(panels), columns, sharey=True)
+        for place, (axis, panel) in enumerate(zip(axes, panels, strict=True)):
+            models, x_title = panel.models, short(label(panel.measure), 32)
+            x, y = models[panel.measure], models[models.target]
+            value = fixed(tau(x, y, models.settings.tau)).replace("-", "−")
+            numbers = f"τ = {value}, n = {(~np.isnan(x)).sum():,}"
+            finite = x[np.isfinite(x)]
+            if len(finite) and finite.min() > 0 and finite.max() > 300 * finite.min():
+                x, x_title = np.log10(x), f"log₁₀ {x_title}"
+            level = color[models.table.index].to_numpy()
+            for key, style in styles.items():
+                chosen = level == key
+                handles[key] = axis.scatter(x[chosen], y[chosen], **style, **dots(len(shown)))
+            axis.set_xlabel(x_title)
+            axis.set_title(f"{panel.title}: {numbers}" if panel.title else numbers)
+            if place % columns == 0:
+                axis.set_ylabel(axis_title(models.target))
+        if len(styles) > 1:
+            some = list(handles)[:: math.ceil(len(handles) / len(COLORS))]
+            prefix = f"{short(str(color.name), 20)} = " if color.name else ""
+            legend(figure, {f"{prefix}{key or 'n/a'}": handles[key] for key in some})
+            for handle in figure.legends[0].legend_handles:
+                handle.set(sizes=[16], alpha=0.9)
+
+    width = WIDTH if columns > 1 else 0.6 * WIDTH
+    return Figure(name, caption, draw, (width, 0.4 + 2.0 * math.ceil(len(panels) / columns)))

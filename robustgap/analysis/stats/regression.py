@@ -1,0 +1,157 @@
+"""Linear predictors of the target: the baseline plus one measure, and forward selection."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from robustgap.analysis.columns import count
+from robustgap.analysis.selection import Models, Unsupported
+from robustgap.analysis.stats.kendall import grouped_tau, ranks, tau
+
+MIN_ROWS = 6  # twice the number of coefficients
+_MIN_RUNS_A_FOLD = 3
+_MIN_COVERAGE = 0.9
+
+
+@dataclass(frozen=True)
+class _Line:
+    centre: np.ndarray
+    slopes: np.ndarray
+    level: float
+
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        return ((x - self.centre) * self.slopes).sum(axis=1) + self.level
+
+
+def _fit(x: np.ndarray, y: np.ndarray) -> _Line:
+    """Least squares on rescaled columns, since measures differ by many orders of magnitude."""
+    centre, span = x.mean(axis=0), np.ptp(x, axis=0)
+    span = np.where(span > 0, span, np.inf)
+    slopes = np.linalg.lstsq((x - centre) / span, y - y.mean(), rcond=1e-10)[0]
+    return _Line(centre, slopes / span, y.mean())
+
+
+def baseline(models: Models) -> str | None:
+    name = models.settings.baseline
+    return name if models.has(name) and name != models.target else None
+
+
+def sample(models: Models) -> Models:
+    """Regressions use the robust models, as in the paper, or all if there is no baseline."""
+    return models.robust() if baseline(models) else models
+
+
+def fits(models: Models) -> pd.DataFrame:
+    """`target ~ baseline + measure` for each measure. The baseline's own row is it alone."""
+    base, y, variant = baseline(models), models[models.target], models.settings.tau
+    rows = []
+    for measure in dict.fromkeys([*models.measures, *filter(None, [base])]):
+        names = [measure] if base in (None, measure) else [measure, base]
+        x = models.numbers[names].to_numpy()
+        keep = np.isfinite(x).all(axis=1) & np.isfinite(y)
+        infinite = int((~keep & ~np.isnan(x).any(axis=1)).sum())
+        row: dict[str, object] = {"measure": measure, "n": int(keep.sum()), "infinite": infinite}
+        x, truth = x[keep], y[keep]
+        if len(x) >= MIN_ROWS and np.ptp(x[:, 0]) > 0 and np.ptp(truth) > 0:
+            line = _fit(x, truth)
+            errors = np.abs(truth - line(x))
+            fitted = tau(line(x), truth, variant)
+            row |= {
+                "r2": 1 - (errors**2).mean() / truth.var(),
+                "slope": line.slopes[0],
+                "baseline_slope": line.slopes[1] if len(names) == 2 else np.nan,
+                "intercept": line.level - line.centre @ line.slopes,
+                "tau": fitted,
+                "gain": fitted - abs(tau(x[:, 0], truth, variant)),
+                "error_mean": errors.mean(),
+                "error_q1": np.quantile(errors, 0.25),
+                "error_q3": np.quantile(errors, 0.75),
+                "errors": np.sort(errors),
+            }
+        rows.append(row)
+    if not any("r2" in row for row in rows):
+        among = f" with {models.condition}" if models.condition else ""
+        raise Unsupported(
+            f"A regression needs {MIN_ROWS} models that differ in a measure and in "
+            f"{models.target}. The table has {count(len(models), 'model')}{among}."
+        )
+    return pd.DataFrame(rows)
+
+
+def deal(runs: np.ndarray, folds: int, seed: int) -> np.ndarray:
+    """Each row's fold. A run's rows share one, or the test fold would hold their twins."""
+    runs = ranks(runs)
+    return np.random.default_rng(seed).permutation(runs.max() + 1)[runs] % folds
+
+
+def _scores(x: np.ndarray, y: np.ndarray, fold: np.ndarray, variant: str) -> np.ndarray:
+    """Tau in each fold, of a line fitted to the others."""
+    predicted = np.empty_like(y)
+    for held in (fold == k for k in range(fold.max() + 1)):
+        predicted[held] = _fit(x[~held], y[~held])(x[held])
+    return grouped_tau(predicted, y, fold, variant)
+
+
+def _forward(x: np.ndarray, y: np.ndarray, fold: np.ndarray, steps: int, variant: str) -> list[int]:
+    chosen: list[int] = []
+    for _ in range(steps):
+        # A fold in which the predictor is constant earns it nothing.
+        merit = {
+            column: np.nansum(_scores(x[:, [*chosen, column]], y, fold, variant))
+            for column in range(x.shape[1])
+            if column not in chosen
+        }
+        chosen.append(max(merit, key=merit.__getitem__))
+    return chosen
+
+
+def forward_selection(models: Models) -> pd.DataFrame:
+    """The best 1, 2, ... measures by cross-validated tau, then all of them.
+
+    `tau` is scored on the folds that chose the measures, as in the paper. `nested_tau` repeats
+    the whole selection without each fold and scores on that fold.
+    """
+    settings = models.settings
+    models = models.rows(np.isfinite(models[models.target]))
+    finite = np.isfinite(models.numbers[list(models.measures)])
+    names = [name for name in models.measures if finite[name].mean() >= _MIN_COVERAGE]
+    names = [name for name in names if np.ptp(models[name][finite[name]]) > 0]
+    models = models.rows(finite[names].all(axis=1).to_numpy())
+    x, y, runs = models.numbers[names].to_numpy(), models[models.target], models.runs
+    needed, have = _MIN_RUNS_A_FOLD * settings.folds, len(set(runs))
+    if have < needed:
+        among = f" among models with {models.condition}" if models.condition else ""
+        raise Unsupported(
+            f"Forward selection with {settings.folds} folds needs {needed} training runs with "
+            f"complete measures. The table has {have}{among}."
+        )
+    if not names or np.ptp(y) == 0:
+        raise Unsupported("Forward selection needs a target and a measure that vary.")
+
+    fold = deal(runs, settings.folds, settings.analysis_seed)
+    steps = min(settings.max_selected, len(names))
+    chosen = _forward(x, y, fold, steps, settings.tau)
+    nested = np.empty((steps, len(y)))
+    for held in (fold == k for k in range(settings.folds)):
+        inner = deal(runs[~held], settings.folds, settings.analysis_seed)
+        picked = _forward(x[~held], y[~held], inner, steps, settings.tau)
+        for step in range(steps):
+            part = x[:, picked[: step + 1]]
+            nested[step, held] = _fit(part[~held], y[~held])(part[held])
+
+    def row(size: str, columns: list[int], honest: np.ndarray | None) -> dict[str, object]:
+        plain = pd.Series(_scores(x[:, columns], y, fold, settings.tau))
+        if len(columns) + 1 >= len(y) - np.bincount(fold).max():
+            plain *= np.nan  # no more rows than coefficients: any line would fit
+        outer = plain if honest is None else pd.Series(grouped_tau(honest, y, fold, settings.tau))
+        return {
+            "size": size,
+            "measures": tuple(names[column] for column in columns),
+            **{"tau": plain.mean(), "tau_std": plain.std(ddof=0)},
+            **{"nested_tau": outer.mean(), "nested_std": outer.std(ddof=0)},
+            "n": len(y),
+        }
+
+    rows = [row(str(step + 1), chosen[: step + 1], nested[step]) for step in range(steps)]
+    return pd.DataFrame([*rows, row("all", list(range(len(names))), None)])
