@@ -15,3 +15,9 @@ def suggest(word: str, known: Iterable[str]) -> str:
     if close:
         return f"Did you mean '{by_lower[close[0]]}'?"
     return f"Choose from: {', '.join(sorted(by_lower.values()))}."
+
+
+def one_line(error: BaseException) -> str:
+    """An error's cause, short enough to list and to group by."""
+    first = str(error).strip().partition("\n")[0]
+    return first if isinstance(error, Refusal) else f"{type(error).__name__}: {first}"

@@ -28,8 +28,8 @@ _hints = cache(get_type_hints)
 
 
 def _convert(kind: Any, value: Any) -> Any:
-    if value is None:
-        return None
+    if value is None or type(value) is kind:
+        return value
     origin, arguments = get_origin(kind), get_args(kind)
     if origin is types.UnionType:
         return _convert(arguments[0], value)

@@ -1,0 +1,2 @@
+padding: 0
+flip: false

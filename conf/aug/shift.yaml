@@ -1,0 +1,3 @@
+# Shifts of one pixel and no flips, for digits.
+padding: 1
+flip: false

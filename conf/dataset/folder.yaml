@@ -1,0 +1,4 @@
+# @package _global_
+# Images in train/<class>/, and in test/<class>/ or val/<class>/. Give dataset.path.
+dataset:
+  name: folder

@@ -1,0 +1,2 @@
+# The 500,000 pseudo-labelled images of Carmon et al. 2019. See docs/data.md.
+name: carmon

@@ -1,0 +1,3 @@
+# MART (Wang et al. 2020).
+_target_: robustgap.training.mart
+beta: 6

@@ -1,0 +1,3 @@
+algorithm: sgd
+momentum: 0.9
+weight_decay: 5e-4 # on all parameters

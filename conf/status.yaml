@@ -1,0 +1,6 @@
+defaults:
+  - analysis
+  - grid
+  - _self_
+
+json: false

@@ -1,0 +1,36 @@
+"""robustgap COMMAND [KEY=VALUE ...]
+
+  train     train or resume one run, or several with -m
+  measure   take the measures that a run or a checkpoint lacks
+  study     train, measure and report on a whole grid
+  status    what is done, running, queued or failed, and why
+  analyze   tables, figures and a report, from a study or any table
+  prepare   download or unpack data, and verify it
+
+Start with `robustgap study study=demo`. Each command has a --help.
+"""
+
+import sys
+from importlib import import_module
+
+from robustgap import __version__
+from robustgap.errors import suggest
+
+VERBS = ("train", "measure", "study", "status", "analyze", "prepare")
+
+
+def main() -> None:
+    verb = sys.argv.pop(1) if len(sys.argv) > 1 else "--help"
+    if verb in VERBS:
+        import_module(f"robustgap.{verb}").main()
+    elif verb in ("-h", "--help"):
+        print(__doc__)
+    elif verb == "--version":
+        print(__version__)
+    else:
+        print(f"error: There is no command '{verb}'. {suggest(verb, VERBS)}", file=sys.stderr)
+        sys.exit(2)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,119 @@
+"""What the commands share: Hydra, and errors that are a message rather than a traceback."""
+
+import errno
+import logging
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import hydra
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+from omegaconf import DictConfig
+from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
+
+from robustgap.config import arguments, composing, grid, reading
+from robustgap.config.composing import Composed
+from robustgap.config.location import CONF
+from robustgap.config.plan import Plan
+from robustgap.errors import Refusal, suggest
+from robustgap.store.plans import load_plan
+
+Command = Callable[[Composed], object]
+
+QUIET_HYDRA = ["hydra/job_logging=none", "hydra/hydra_logging=none"]
+DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS, errno.ENOTDIR)
+
+
+def run(verb: str, command: Command, usage: str | None, check: Command | None = None) -> None:
+    """Run `command` as the Hydra application conf/<verb>.yaml.
+
+    Under `-m`, `check` sees the settings of every job before the first one starts.
+    """
+
+    def task(cfg: DictConfig) -> None:
+        log_to_terminal()  # again, since a launcher may run this in another process
+        command(composing.current(cfg))
+
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra is to raise, not to print
+    with messages():
+        args = arguments.normalize(sys.argv[1:])
+        if "--help" in args or "-h" in args:
+            print(usage)
+        elif check and arguments.is_sweep(args):
+            _check_sweep(verb, args, check)
+        sys.argv[1:] = [*args, *QUIET_HYDRA]
+        hydra.main(str(CONF), verb, version_base="1.3")(task)()
+
+
+def study_plan(composed: Composed) -> Plan:
+    """The plan that the study last ran with, unless the command line describes another."""
+    name = grid.study_name(composed)
+    if not composed.touches(grid.PLAN_KEYS):
+        out = reading.runtime(composed.settings).out
+        if plan := load_plan(out, name) or load_plan(out, composed.choices["study"] or name):
+            return plan
+    return grid.expand(composed)
+
+
+def log_to_terminal() -> None:
+    log = logging.getLogger("robustgap")
+    if not log.handlers:
+        log.addHandler(logging.StreamHandler())
+        log.setLevel(logging.INFO)
+        log.propagate = False
+
+
+@contextmanager
+def messages() -> Iterator[None]:
+    """Turn what the user can mend into a message and an exit status. Bugs keep their traceback."""
+    try:
+        yield
+    except (Refusal, HydraException, OmegaConfBaseException, YAMLError) as error:
+        print(f"error: {_explain(error)}", file=sys.stderr)
+        sys.exit(2)
+    except OSError as error:
+        if error.errno not in DISK_ERRORS:
+            raise
+        print(
+            f"error: {error.filename}: {error.strerror}. What was stored before is whole; "
+            "mend this and run the same command again.",
+            file=sys.stderr,
+        )
+        sys.exit(1)
+    except KeyboardInterrupt:
+        print("Stopped. The same command goes on from here.", file=sys.stderr)
+        sys.exit(130)
+
+
+def _explain(error: Exception) -> str:
+    text = str(error).strip()
+    if isinstance(error, Refusal):
+        return text
+    if match := re.search(r"Could not override '([\w.]+)'", text):
+        key = match[1]
+        if "." in key:
+            return f"There is no setting '{key}' here. `--help` lists them; +{key}=... adds one."
+        if key in arguments.known_keys():
+            return f"'{key}' is a setting of another command. `--help` lists those of this one."
+        return f"There is no setting '{key}'. {suggest(key, arguments.known_keys())}"
+    # The rest of Hydra's message is its search path and links.
+    lines = [line.strip() for line in text.split("\n\n")[0].splitlines() if "http" not in line]
+    cause = str(error.__cause__ or "").partition("\n")[0]
+    return " ".join([*lines, "" if cause in text else cause]).strip()
+
+
+def _check_sweep(verb: str, args: list[str], check: Command) -> None:
+    overrides = [arg for arg in args if "=" in arg and not arg.startswith(("-", "hydra"))]
+    folders = arguments.config_dirs(args)
+    search = f"hydra.searchpath={[f'file://{folder}' for folder in folders]}"
+    with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+        parser = OverridesParser.create(GlobalHydra.instance().config_loader())
+        parsed = parser.parse_overrides(overrides)
+        for job in BasicSweeper.split_arguments(parsed, None)[0]:
+            check(composing.compose(verb, [*job, search]))

@@ -1,0 +1,48 @@
+"""Work, fully resolved: what jobs receive, so that editing a YAML file changes none of them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from robustgap.config.measuring import Measuring
+from robustgap.config.recipe import Labels, Recipe
+
+
+@dataclass(frozen=True)
+class Task:
+    """One training, and the measures to take of some of its checkpoints."""
+
+    recipe: Recipe
+    labels: Labels
+    checkpoints: tuple[str, ...]
+    measuring: Measuring
+
+    @property
+    def id(self) -> str:
+        return self.recipe.id
+
+    @property
+    def parent(self) -> str | None:
+        """The run that must be trained before this one can start."""
+        return self.recipe.induced.parent if self.recipe.induced else None
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One model of a study: a row of its table."""
+
+    run_id: str
+    checkpoint: str
+    levels: dict[str, Any]  # by factor; None where one does not apply
+
+
+@dataclass(frozen=True)
+class Plan:
+    name: str
+    factors: tuple[str, ...]
+    tasks: tuple[Task, ...]  # distinct, and parents before their children
+    cells: tuple[Cell, ...]
+    paper_grid: bool = False
+
+
+def describe(labels: Labels) -> str:
+    return " ".join(f"{key}={value}" for key, value in labels.items() if value is not None)

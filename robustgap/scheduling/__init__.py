@@ -1,0 +1,1 @@
+"""Getting a plan done: here or on SLURM. Only `work` imports torch."""

@@ -1,0 +1,36 @@
+"""What can be known to fail before any work starts, without importing torch."""
+
+import sys
+from collections.abc import Sequence
+from importlib.util import find_spec
+
+from robustgap.config.plan import Task
+from robustgap.config.runtime import Runtime
+from robustgap.data import availability
+from robustgap.errors import Refusal
+
+
+def check(tasks: Sequence[Task], runtime: Runtime) -> None:
+    if missing := missing_data(tasks, runtime):
+        raise Refusal("\n".join(missing))
+    if runtime.tensorboard and tasks and find_spec("tensorboard") is None:
+        raise Refusal("tensorboard=true needs the package: pip install tensorboard")
+    sys.path += [path for path in runtime.import_paths if path not in sys.path]
+    targets = {
+        part.target
+        for task in tasks
+        for part in (task.recipe.model, task.recipe.method, *task.measuring.measures.values())
+    }
+    for target in sorted(targets):
+        package, dot, _ = target.partition(".")
+        if not (package and dot) or find_spec(package) is None:
+            raise Refusal(
+                f"_target_ {target} is not found. Name it as file.function, and put the file in "
+                "the folder given by --config-dir, or on PYTHONPATH."
+            )
+
+
+def missing_data(tasks: Sequence[Task], runtime: Runtime) -> list[str]:
+    sources = dict.fromkeys((task.recipe.dataset, task.recipe.extra_data) for task in tasks)
+    messages = (m for source in sources for m in availability.missing(*source, runtime.data_dir))
+    return list(dict.fromkeys(messages))

@@ -1,0 +1,98 @@
+"""The two things that a worker or a job does to a run: train it, and measure it."""
+
+import dataclasses
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache, partial
+
+from robustgap import devices
+from robustgap.config.plan import Task
+from robustgap.config.runtime import Runtime
+from robustgap.data.loading import Data
+from robustgap.errors import Refusal, one_line
+from robustgap.measures.probe import Probe
+from robustgap.measures.running import measure_missing
+from robustgap.store import values
+from robustgap.store.run import STATE, Run
+from robustgap.store.tensors import load_tensors
+from robustgap.training import loop
+from robustgap.training.setup import source_data, stored_network
+
+
+def train_task(task: Task, runtime: Runtime, on_epoch: loop.OnEpoch = lambda row: None) -> bool:
+    """Train or resume the run. False if its training had already ended."""
+    device, run = devices.activate(runtime), Run.at(runtime.out, task.id)
+    with _working(run, "train"):
+        if run.result() is not None:
+            run.weights(STATE).unlink(missing_ok=True)
+            return False
+        data = source_data(run, task.recipe, runtime, device)
+        loop.train(run, task.recipe, task.labels, data, runtime, on_epoch)
+        return True
+
+
+def measure_task(task: Task, runtime: Runtime) -> int:
+    """Take the missing measures of the task's checkpoints, and return how many there were."""
+    device, run = devices.activate(runtime), Run.at(runtime.out, task.id)
+    if run.result() is None:  # checked outside the lock, to keep the training's own failure
+        raise Refusal(f"Run {run.id} cannot be measured, since its training has not ended.")
+    with _working(run, "measure"):
+        result = run.result()
+        if result is None or result.status == "diverged":
+            return 0
+        recipe = dataclasses.replace(task.recipe, extra_data=None)  # never measured on
+        data = cache(partial(source_data, run, recipe, runtime, device))
+        computed, errors = 0, []
+        for checkpoint in task.checkpoints:
+            if checkpoint in ("best", "last") and result.best_epoch == result.epochs:
+                _copy_from_twin(run, task, checkpoint)
+            try:
+                computed += len(
+                    measure_missing(
+                        run.measures(checkpoint),
+                        task.measuring,
+                        lambda name=checkpoint: _probe(run, name, task, data(), runtime),  # type: ignore[misc]
+                    )
+                )
+            except Exception as error:  # the other checkpoints still get their turn
+                errors.append(error)
+        if errors:
+            raise errors[0]
+        return computed
+
+
+def _probe(run: Run, checkpoint: str, task: Task, data: Data, runtime: Runtime) -> Probe:
+    return Probe(
+        stored_network(run, checkpoint, task.recipe, data),
+        data.train,
+        data.test,
+        task.measuring.attack,
+        task.measuring.sampling,
+        init=load_tensors(run.weights("init"))[0],
+        training_attack=task.recipe.attack,
+        batch_size=runtime.eval_batch_size,
+        precision=(run.record() or {})["precision_used"],
+    )
+
+
+def _copy_from_twin(run: Run, task: Task, checkpoint: str) -> None:
+    """`best` and `last` are the same weights here, so what one has need not be computed again."""
+    twin = run.measures("last" if checkpoint == "best" else "best")
+    for name in values.missing(run.measures(checkpoint), task.measuring):
+        if found := values.load(twin, task.measuring, name):
+            values.save(run.measures(checkpoint), task.measuring, name, found)
+
+
+@contextmanager
+def _working(run: Run, stage: str) -> Iterator[None]:
+    """Hold the run's lock, and leave the cause of a failure where `status` finds it."""
+    run.record()  # a folder of a newer format is not to be touched
+    with run.locked():
+        run.clear_failure()
+        try:
+            yield
+        except Exception as error:
+            with suppress(OSError):  # the failure may be a full disk
+                run.save_failure(stage, one_line(error), traceback.format_exc())
+            raise
