@@ -11,14 +11,20 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy
 
-from robustgap.data.sources import Stream, Streams, spans
+from robustgap.data.sources import Stream, Streams, describe, spans
 from robustgap.data.spellings import canonical_labels, canonical_stream, check_classes
 from robustgap.errors import Refusal
 
 
 def read_dataset(path: Path) -> Streams:
     streams = {part: _stream(path, f"x_{part}", f"y_{part}") for part in ("train", "test")}
-    check_classes(streams["train"].y, streams["test"].y, str(path))
+    train, test = streams.values()
+    if train.shape != test.shape:
+        raise Refusal(
+            f"{path} has training images of {describe(train.shape)} but test images of "
+            f"{describe(test.shape)}. Give both one shape."
+        )
+    check_classes(train.y, test.y, str(path))
     return streams
 
 
@@ -48,10 +54,9 @@ def _stream(path: Path, images: str, labels: str) -> Stream:
 
 
 def _header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
-    first = npy.read_magic(file) == (1, 0)
-    shape, by_column, dtype = (npy.read_array_header_1_0 if first else npy.read_array_header_2_0)(
-        file
-    )
+    old = npy.read_magic(file) == (1, 0)
+    read = npy.read_array_header_1_0 if old else npy.read_array_header_2_0
+    shape, by_column, dtype = read(file)
     if dtype.hasobject:
         raise ValueError("it holds Python objects, which are never loaded")
     return shape, by_column, dtype

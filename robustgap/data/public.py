@@ -1,7 +1,10 @@
 """The public datasets: torchvision knows their addresses, checksums and formats."""
 
+import gzip
+import hashlib
 import shutil
 import socket
+import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 from http.client import HTTPException
@@ -20,6 +23,19 @@ from robustgap.store.files import atomic
 
 # A cluster's firewall often drops packets, and the download would then wait for ever.
 TIMEOUT_SECONDS = 60
+
+# Copies of these sets are often unpacked or packed anew, and torchvision knows only the checksums
+# of the original archives.
+UNPACKED_MD5 = {
+    ("mnist", "train-images-idx3-ubyte"): "6bbc9ace898e44ae57da46a324031adb",
+    ("mnist", "train-labels-idx1-ubyte"): "a25bea736e30d166cdddb491f175f624",
+    ("mnist", "t10k-images-idx3-ubyte"): "2646ac647ad5339dbf082846283269ea",
+    ("mnist", "t10k-labels-idx1-ubyte"): "27ae3e4e09519cfbb04c329615203637",
+    ("fashion_mnist", "train-images-idx3-ubyte"): "f4a8712d7a061bf5bd6d2ca38dc4d50a",
+    ("fashion_mnist", "train-labels-idx1-ubyte"): "9018921c3c673c538a1fc5bad174d6f9",
+    ("fashion_mnist", "t10k-images-idx3-ubyte"): "8181f5470baa50b63fa0f6fddb340f0a",
+    ("fashion_mnist", "t10k-labels-idx1-ubyte"): "15d484375f8d13e6eb1aabb0c3f46965",
+}
 
 
 def read(dataset: Dataset, data_dir: Path) -> Streams:
@@ -56,15 +72,30 @@ def _mnist(dataset: Dataset, data_dir: Path, scratch: Path) -> Streams:
     kind = datasets.MNIST if dataset.name == "mnist" else datasets.FashionMNIST
     raw = Path(kind.__name__, "raw")
     (scratch / raw).mkdir(parents=True, exist_ok=True)
-    # Only the archives have checksums, so files that were unpacked earlier are not trusted.
     for name, md5 in kind.resources:
-        urls = [mirror + name for mirror in kind.mirrors]
-        extract_archive(_fetch(dataset, data_dir, data_dir / raw / name, md5, urls), scratch / raw)
+        target = data_dir / raw / name
+        content = _unpacked_copy(dataset, data_dir, target)
+        if content is None:
+            urls = [mirror + name for mirror in kind.mirrors]
+            content = gzip.decompress(_fetch(dataset, data_dir, target, md5, urls).read_bytes())
+        (scratch / raw / target.stem).write_bytes(content)
     parts = {"train": kind(scratch, train=True), "test": kind(scratch, train=False)}
     return {
         name: Stream.of(part.data.numpy()[:, np.newaxis], part.targets.numpy())
         for name, part in parts.items()
     }
+
+
+def _unpacked_copy(dataset: Dataset, data_dir: Path, target: Path) -> bytes | None:
+    """What the archive `target` should hold, from any intact copy, packed or not."""
+    for name in (target, target.with_suffix("")):
+        for copy in _copies(dataset, data_dir, name):
+            with suppress(gzip.BadGzipFile, EOFError, zlib.error):
+                content = gzip.decompress(copy.read_bytes()) if copy.suffix else copy.read_bytes()
+                md5 = hashlib.md5(content, usedforsecurity=False).hexdigest()
+                if md5 == UNPACKED_MD5[dataset.name, target.stem]:
+                    return content
+    return None
 
 
 def _svhn(dataset: Dataset, data_dir: Path, _scratch: Path) -> Streams:
@@ -88,11 +119,16 @@ def _places(dataset: Dataset, data_dir: Path) -> list[Path]:
     return places
 
 
+def _copies(dataset: Dataset, data_dir: Path, target: Path) -> list[Path]:
+    """The files that may be the one which torchvision keeps as `target`."""
+    usual = target.relative_to(data_dir)
+    paths = [place / name for place in _places(dataset, data_dir) for name in (usual, usual.name)]
+    return [path for path in dict.fromkeys(paths) if path.is_file()]
+
+
 def _fetch(dataset: Dataset, data_dir: Path, target: Path, md5: str, urls: Sequence[str]) -> Path:
     """A file with this checksum. A download takes the name `target` only once it is verified."""
-    usual = target.relative_to(data_dir)
-    copies = [place / name for place in _places(dataset, data_dir) for name in (usual, usual.name)]
-    copies = [copy for copy in dict.fromkeys(copies) if copy.is_file()]
+    copies = _copies(dataset, data_dir, target)
     for copy in copies:
         if check_integrity(copy, md5):
             return copy
