@@ -18,6 +18,8 @@ from robustgap.errors import Refusal
 # A user's data above this size is converted once, and from then on mapped.
 IN_MEMORY_BYTES = 64 * 2**20
 
+Reader = Callable[[Path], Streams]
+
 
 def open_source(data: Dataset | ExtraData, data_dir: Path, *, repair: bool = False) -> Source:
     """All the images of a dataset or of extra data. `repair` verifies a user's converted data."""
@@ -75,6 +77,7 @@ def _own(data: Dataset | ExtraData, data_dir: Path, repair: bool) -> Source:
     path = located(data.path or "")
     digest = data.digest or content_digest(path)
     _check_unchanged(path, digest)
+    reader: Reader
     if isinstance(data, ExtraData):
         name, reader = f"extra-{digest}", npz.read_extra
     else:
@@ -87,14 +90,14 @@ def _own(data: Dataset | ExtraData, data_dir: Path, repair: bool) -> Source:
 
 
 @lru_cache(maxsize=2)
-def _in_memory(reader: Callable[[Path], Streams], path: Path, digest: str) -> Source | None:
+def _in_memory(reader: Reader, path: Path, digest: str) -> Source | None:
     """The data, if it is small."""
     streams = _streams(reader, path, digest)
     small = sum(stream.nbytes for stream in streams.values()) <= IN_MEMORY_BYTES
     return collect(streams) if small else None
 
 
-def _streams(reader: Callable[[Path], Streams], path: Path, digest: str) -> Streams:
+def _streams(reader: Reader, path: Path, digest: str) -> Streams:
     """What is read is filed under `digest`, so it must not change during the reading."""
 
     def chunks(stream: Stream) -> Iterator[np.ndarray]:

@@ -18,7 +18,7 @@ def canonical_stream(chunks: Chunks, shape: tuple[int, ...], y: np.ndarray, name
     """Check every pixel of the array `name`. Floats that hold only k/255 become uint8."""
     last = len(shape) == 4 and _channels_last(shape)
     if len(shape) == 3:
-        one = (1, *shape[1:])
+        one: tuple[int, ...] = (1, *shape[1:])
     elif last:
         one = (shape[3], *shape[1:3])
     elif len(shape) == 4 and shape[1] <= MOST_CHANNELS:
