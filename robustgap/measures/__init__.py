@@ -2,7 +2,7 @@
 
 from robustgap.measures.autoattack import gap_autoattack
 from robustgap.measures.dispersion import local_dispersion
-from robustgap.measures.error_rates import errors
+from robustgap.measures.error_rates import clean_errors, errors
 from robustgap.measures.flatness import average_flat, pacbayes_flat, pacbayes_mag_flat
 from robustgap.measures.gradients import w_grad_norm, x_grad_norm
 from robustgap.measures.margins import average_ce, boundary_thickness, inverse_margin, prob_margin
@@ -24,6 +24,7 @@ __all__ = [
     "average_ce",
     "average_flat",
     "boundary_thickness",
+    "clean_errors",
     "errors",
     "estimated_inv_sharpness",
     "estimated_sharpness",

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from robustgap.data.images import Images
 from robustgap.measures import numerics
 from robustgap.measures.numerics import Undefined, mean, wrong
 from robustgap.measures.probe import Probe
@@ -19,6 +20,7 @@ COLUMNS = (
     "test_robust_acc",
     "gap",
 )
+CLEAN_COLUMNS = "train_error", "test_error", "clean_gap"
 
 
 def errors(probe: Probe) -> Values:
@@ -30,6 +32,15 @@ def errors(probe: Probe) -> Values:
     accuracy = replace(test_robust, value=100 - test_robust.value)
     values = train, test, train_robust, test_robust, accuracy, gap(train_robust, test_robust)
     return dict(zip(COLUMNS, values, strict=True))
+
+
+def clean_errors(probe: Probe) -> Values:
+    """The errors with no attack, for data that is attacked already."""
+    try:
+        train, test = _clean_error(probe, probe.train), _clean_error(probe, probe.test)
+    except Undefined as reason:
+        return dict.fromkeys(CLEAN_COLUMNS, Value.absent(str(reason)))
+    return dict(zip(CLEAN_COLUMNS, (train, test, gap(train, test)), strict=True))
 
 
 def percent(mistakes: Tensor) -> Value:
@@ -45,10 +56,13 @@ def gap(train: Value, test: Value) -> Value:
     return Value(test.value - train.value, stderr, test.n, flags=flags)
 
 
+def _clean_error(probe: Probe, images: Images) -> Value:
+    return percent(probe.map(lambda x, y: wrong(probe.forward(x), y), images))
+
+
 def _errors(probe: Probe, split: str) -> tuple[Value, Value]:
     images, order = getattr(probe, split), probe.order(split)
-    clean = probe.map(lambda x, y: wrong(probe.forward(x), y), images)
-    robust = []
+    clean, robust = _clean_error(probe, images), []
     if split == "train":  # the `_pgd` measures share this part of the attack
         robust.append(wrong(probe.logits(pgd=True), probe.examples().y))
         order = order[probe.sampling.examples :]
@@ -57,4 +71,4 @@ def _errors(probe: Probe, split: str) -> tuple[Value, Value]:
     norms = probe.map(
         lambda x, y: numerics.input_gradient_norms(probe.networks.quick, x, y), images
     )
-    return percent(clean), numerics.noting_zero_gradients(percent(torch.cat(robust)), norms)
+    return clean, numerics.noting_zero_gradients(percent(torch.cat(robust)), norms)

@@ -79,15 +79,15 @@ def _noise_test(
     parameters = [p.requires_grad_(False) for p in used.values()]
     weights = [p.clone() for p in parameters]
     batches = list(examples.batches(probe.batch_size))
-    noise = _gaussian_draws(probe, weights, draws)
+    noise, quick = _gaussian_draws(probe, weights, draws), probe.networks.quickened(model)
 
     def mistakes(x: Tensor, y: Tensor) -> int:
-        logits = model(x)  # large noise can overflow, and that is no correct answer
+        logits = quick(x)  # large noise can overflow, and that is no correct answer
         return int((wrong(logits, y) | ~logits.isfinite().all(1)).sum())
 
     # In whole mistakes, so that a rise of exactly the threshold does not hang on rounding.
     allowed = Fraction(str(checks.number("threshold", threshold, positive=True))) * len(examples)
-    limit = draws * (sum(int(wrong(finite(model(x)), y).sum()) for x, y in batches) + allowed)
+    limit = draws * (sum(int(wrong(finite(quick(x)), y).sum()) for x, y in batches) + allowed)
 
     def passes(sigma: float) -> bool:
         deviations = [deviation(weight, sigma) for weight in weights]
@@ -97,6 +97,7 @@ def _noise_test(
                 parameters, weights, deviations, noise(draw), strict=True
             ):
                 p.copy_(unit).mul_(scale).add_(weight)
+            quick.refresh()
             for x, y in batches:
                 total, left = total + mistakes(x, y), left - len(x)
                 if total >= limit or total + left < limit:  # the rest cannot change the answer
@@ -130,13 +131,14 @@ def average_flat(probe: Probe, rho: float = 0.5, draws: int = 10) -> Value:
     # Each attack begins where the unperturbed one did, so that rho 0 gives 0.
     batches = [(*probe.train.batch(i), probe.start("train", i)) for i in probe.split(index)]
     base = loss(probe.logits(pgd=True), probe.examples().y)[: len(index)]
-    rows = []
+    quick, rows = probe.networks.quickened(model, probe.precision), []
     for draw in range(draws):
         generator = probe.generator("average_flat", draw)
         for parameter, weight in zip(parameters, weights, strict=True):
             direction = torch.randn(weight.shape, generator=generator).to(weight)
             parameter.copy_(weight + direction * (rho * norm([weight]) / norm([direction])).float())
-        quick, losses = probe.networks.quickened(model), []
+        quick.refresh()
+        losses = []
         for x, y, start in batches:
             attacked = probe.ascend(x, attacks.cross_entropy(y), probe.attack, start, quick)
             losses.append(loss(model(attacked), y))

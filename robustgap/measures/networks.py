@@ -8,15 +8,33 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
+from robustgap.attacks import input_gradient
 from robustgap.errors import Refusal
 from robustgap.measures.numerics import Undefined, finite
 from robustgap.models import fusion
+from robustgap.models.frozen import FrozenCopy
+
+
+class _Unchanged:
+    """Stands in for a `FrozenCopy` of a model that has none."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.model(x)
+
+    def refresh(self) -> None:
+        pass
+
+
+Quick = FrozenCopy | _Unchanged
 
 
 class Networks:
-    def __init__(self, model: nn.Module, x: Tensor) -> None:
+    def __init__(self, model: nn.Module, x: Tensor, precision: str) -> None:
         """`x` is a few images, on which each derived copy must give the model's logits."""
-        self.x, self.shape = x, x.shape[1:]
+        self.x, self.shape, self.precision = x, x.shape[1:], precision
         try:
             model = fusion.duplicate(model)
         except (TypeError, RuntimeError) as error:
@@ -31,22 +49,26 @@ class Networks:
         self.classes = _count_classes(self.model, x)
 
     @cached_property
-    def pairs(self) -> list[tuple[str, str]]:
-        """The layers and batch norms that `quick` joins."""
-        pairs = fusion.fold_pairs(self.model)
-        with suppress(Exception):  # the model may use a batch norm in ways that no graph shows
-            if fusion.same_logits(self.model, fusion.fold(self.model, pairs), self.x):
-                return pairs
-        return []
-
-    @cached_property
-    def quick(self) -> nn.Module:
-        """The same function at less cost, for attacks."""
+    def quick(self) -> Quick:
+        """The same float32 function at less cost."""
         return self.quickened(self.model)
 
-    def quickened(self, model: nn.Module) -> nn.Module:
-        """A quick copy of a model that differs from ours in its weights only."""
-        return self._laid_out(fusion.fold(model, self.pairs))
+    @cached_property
+    def attacked(self) -> Quick:
+        """For the directions of attacks, which alone may come from a lower precision."""
+        exact = self.precision == "fp32"
+        return self.quick if exact else self.quickened(self.model, self.precision)
+
+    def quickened(self, model: nn.Module, precision: str = "fp32") -> Quick:
+        """A quick form of `model`, which takes up changed weights at each `refresh`."""
+        with suppress(Exception):  # anyone's model may object, say by `view` on channels-last
+            quick = FrozenCopy(model, self.x)
+            if fusion.same_logits(model, quick, self.x):
+                if precision != "fp32":
+                    quick = FrozenCopy(model, self.x, precision)
+                input_gradient(quick, self.x, lambda logits: logits[:, 0])
+                return quick
+        return _Unchanged(model)
 
     @property
     def fused(self) -> nn.Module:
@@ -58,23 +80,13 @@ class Networks:
     def _fused(self) -> nn.Module | str:
         finite(self.model(self.x))
         try:
-            return self._laid_out(fusion.fuse(self.model, self.x))
+            return fusion.fuse(self.model, self.x)
         except fusion.Unfusable as error:
             return str(error)
 
-    def _laid_out(self, model: nn.Module) -> nn.Module:
-        return _channels_last(model) if self._takes_channels_last else model
-
-    @cached_property
-    def _takes_channels_last(self) -> bool:
-        with suppress(RuntimeError):  # `view` fails on that layout
-            other = _channels_last(fusion.duplicate(self.model))
-            return fusion.same_logits(self.model, other, self.x)
-        return False
-
     def scratch(self, model: nn.Module) -> tuple[nn.Module, dict[str, nn.Parameter]]:
         """A copy to change at will, and the parameters that its logits depend on."""
-        model = self._laid_out(fusion.duplicate(model))
+        model = fusion.duplicate(model)
         named = {n: p for n, p in model.named_parameters() if p.is_floating_point()}
         with torch.enable_grad():
             for parameter in named.values():
@@ -113,13 +125,6 @@ def _unwrapped(model: nn.Module) -> nn.Module:
         return _unwrapped(model.module)
     compiled = model._modules.get("_orig_mod")
     return model if compiled is None else _unwrapped(compiled)
-
-
-def _channels_last(model: nn.Module) -> nn.Module:
-    for module in model.modules():
-        if isinstance(module, nn.Conv2d):
-            module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    return model
 
 
 def _count_classes(model: nn.Module, x: Tensor) -> int:

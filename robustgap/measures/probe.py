@@ -13,7 +13,7 @@ from robustgap.config.measuring import Sampling
 from robustgap.config.recipe import Attack
 from robustgap.data.images import Images
 from robustgap.data.splitting import shuffled
-from robustgap.devices import autocast, exact_float32
+from robustgap.devices import exact_float32
 from robustgap.errors import Refusal
 from robustgap.measures.networks import Networks, inner_name
 from robustgap.measures.numerics import finite
@@ -49,7 +49,7 @@ class Probe:
         self._cache: dict[Hashable, Any] = {}
         with self.seeded("setup"):
             x = train.batch(slice(0, min(batch_size, CHECKED_IMAGES)))[0]
-            self.networks = Networks(model, x)
+            self.networks = Networks(model, x, precision)
         self.model, self.classes = self.networks.model, self.networks.classes
         if (label := max(int(train.y.max()), int(test.y.max()))) >= self.classes:
             raise Refusal(
@@ -137,10 +137,9 @@ class Probe:
         start: Tensor | None = None,
         network: attacks.Network | None = None,
     ) -> Tensor:
-        """PGD against the quick form of the model: the one place for a lower precision."""
-        network = self.networks.quick if network is None else network
-        with autocast(self.device, self.precision):
-            return attacks.pgd(network, x, objective, attack, start).contiguous()
+        """PGD, by default against the quick form of the model."""
+        network = network or self.networks.attacked
+        return attacks.pgd(network, x, objective, attack, start).contiguous()
 
     @contextmanager
     def seeded(self, name: str) -> Iterator[None]:

@@ -27,7 +27,7 @@ def local_lip(probe: Probe, ascend: str = "numerator") -> Tensor:
             return (point - x).flatten(1).abs().amax(1)
 
         def change(point: Tensor) -> Tensor:
-            moved = probe.networks.quick(point) - clean
+            moved = probe.networks.attacked(point) - clean
             return moved / distance(point).clamp(min=1e-12)[:, None] if whole_ratio else moved
 
         point = probe.ascend(x, lambda moved: moved.abs().sum(1), probe.attack, start, change)

@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, fx, nn
@@ -60,17 +60,6 @@ def folded(layer: Layer, bn: _BatchNorm) -> tuple[Tensor, Tensor]:
     return weight, bias if bn.bias is None else bias + bn.bias
 
 
-def fold(model: nn.Module, pairs: Iterable[tuple[str, str]]) -> nn.Module:
-    """A frozen copy with these pairs joined. Other batch norms stay."""
-    model = duplicate(model).requires_grad_(False)
-    for layer_name, bn_name in pairs:
-        layer, bn = model.get_submodule(layer_name), model.get_submodule(bn_name)
-        assert isinstance(layer, LAYERS) and isinstance(bn, _BatchNorm)
-        _absorb(layer, bn)
-        replace(model, bn, nn.Identity())
-    return model
-
-
 def fuse(model: nn.Module, x: Tensor) -> nn.Module:
     """A frozen copy of an eval-mode model with no batch norm in use, checked on the images `x`.
 
@@ -81,7 +70,14 @@ def fuse(model: nn.Module, x: Tensor) -> nn.Module:
     for name, module in model.named_modules():
         if isinstance(module, LAYERS) and not isinstance(module.weight, nn.Parameter):
             raise Unfusable(f"the weight of '{name}' is computed, not stored")
-    fused = fold(model, _pairs(model) if _batch_norms_in_use(model, x) else [])
+    fused = duplicate(model).requires_grad_(False)
+    in_use = _batch_norms_in_use(fused, x)
+    for names in _pairs(fused) if in_use else []:
+        layer, bn = map(fused.get_submodule, names)
+        assert isinstance(layer, LAYERS) and isinstance(bn, _BatchNorm)
+        if in_use[bn] == layer.weight.dim():  # else the two act on different axes
+            _absorb(layer, bn)
+            replace(fused, bn, nn.Identity())
     for bn, dimensions in _batch_norms_in_use(fused, x).items():
         if bn.running_var is None:
             raise Unfusable("a batch norm keeps no running statistics")
@@ -92,7 +88,7 @@ def fuse(model: nn.Module, x: Tensor) -> nn.Module:
 
 
 @torch.no_grad()
-def same_logits(model: nn.Module, other: nn.Module, x: Tensor) -> bool:
+def same_logits(model: nn.Module, other: Callable[[Tensor], Tensor], x: Tensor) -> bool:
     expected = model(x)
     return bool((other(x) - expected).abs().max() <= TOLERANCE * expected.abs().max().clamp(min=1))
 
