@@ -16,7 +16,7 @@ from torch import nn
 from torch.nn.utils import fuse_conv_bn_eval, parameters_to_vector, vector_to_parameters
 
 from robustgap.attacks import gaussian_start
-from robustgap.measures import flatness
+from robustgap.measures import flatness, gradients
 
 both = pytest.mark.parametrize("suffix", ["", "_pgd"])
 
@@ -133,7 +133,9 @@ def test_smoothness(probe):
 
 
 @both
-def test_gradient_norms(probe, network, suffix):
+@pytest.mark.parametrize("together_up_to", [0, 10**6])
+def test_gradient_norms(probe, network, suffix, together_up_to, monkeypatch):
+    monkeypatch.setattr(gradients, "TOGETHER_UP_TO", together_up_to)
     model, of_x, of_w = copy.deepcopy(network[0]).double(), [], []
     for x, y in zip(*examples(probe, suffix), strict=True):
         x = x[None].double().requires_grad_()
