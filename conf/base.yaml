@@ -30,6 +30,7 @@ dataset:
   train_size: null # all that validation leaves
   val_size: null # a tenth of the training images, at most 1,024
   test_size: null
+  limit: null # at most this many training and test images, where their size is null
   split_seed: 0
   mean: null # that of the training split
   std: null

@@ -38,7 +38,8 @@ def run(verb: str, command: Command, usage: str | None, check: Command | None = 
 
     def task(cfg: DictConfig) -> None:
         log_to_terminal()  # again, since a launcher may run this in another process
-        command(composing.current(cfg))
+        with messages():  # here too, or Hydra would add a line of its own
+            command(composing.current(cfg))
 
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra is to raise, not to print
     with messages():

@@ -15,7 +15,7 @@ from robustgap.store.run import Run
 from robustgap.store.values import Value, Values
 
 # They give targets, which are not ranked as measures.
-TARGET_MEASURES = (ERRORS, "clean_errors", "autoattack")
+TARGET_MEASURES = (ERRORS, "clean_errors", "gap_autoattack")
 FLAGS = {
     "chance": "its accuracy ended at chance level",
     "collapsed": "its robust accuracy fell to under half of its peak",
@@ -80,7 +80,7 @@ def _problems(run: Run, task: Task) -> list[tuple[str, str]]:
         done = f"{len(run.history())} of {task.recipe.epochs} epochs are trained"
         return failed or [("missing", done)]
     if result.status == "diverged":
-        return [("diverged", f"the loss was not finite in epoch {result.epochs + 1}")]
+        return [("diverged", result.divergence)]
     problems = [(flag, FLAGS.get(flag, "")) for flag in result.flags]
     lacking = sum(len(values.missing(run.measures(c), task.measuring)) for c in task.checkpoints)
     if lacking:

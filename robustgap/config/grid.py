@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from robustgap.config import checks, reading
+from robustgap.config import checks, induced, reading
 from robustgap.config.arguments import SWITCH, root
 from robustgap.config.composing import Composed, Settings, compose, resolve
 from robustgap.config.measuring import Measuring
@@ -24,7 +24,7 @@ RECIPE_KEYS = (
     *("batch_size", "eps", "norm", "steps", "step_size", "epochs", "lr", "milestones"),
     *("lr_decay", "seed", "precision", "select_on", "keep_epochs"),
 )
-PLAN_KEYS = (*RECIPE_KEYS, "grid", "measures", "probe")
+PLAN_KEYS = (*RECIPE_KEYS, "grid", "measures", "probe", "induced")
 
 
 def single_task(composed: Composed) -> Task:
@@ -80,7 +80,9 @@ def expand(composed: Composed) -> Plan:
     # Changing anything but the grid's extent makes it another experiment than the paper's.
     changed = set(map(root, composed.touches(RECIPE_KEYS))) - {*grid, "seed", "precision"}
     paper_grid = bool(composed.raw["paper_grid"]) and not changed
-    return Plan(name, factors, tuple(tasks.values()), tuple(cells.values()), paper_grid)
+    plan = Plan(name, factors, tuple(tasks.values()), tuple(cells.values()), paper_grid)
+    settings = composed.settings
+    return plan if settings["induced"] is None else induced.with_experiments(plan, settings)
 
 
 def _labels(choices: dict[str, Any], recipe: Recipe) -> Labels:

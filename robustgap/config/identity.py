@@ -8,6 +8,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from robustgap.errors import Refusal
+
 UNHASHED = {"hashed": False}
 
 
@@ -41,6 +43,8 @@ def derive_seed(*parts: object) -> int:
 
 def content_digest(path: Path) -> str:
     """A digest of a file, or of a folder's visible files and their relative names."""
+    if not path.exists():
+        raise Refusal(f"{path} is a link to nothing. Mend it or remove it.")
     if path.is_file():
         stat = path.stat()
         return _file_digest(path.resolve(), stat.st_mtime_ns, stat.st_size)

@@ -43,6 +43,11 @@ class Plan:
     cells: tuple[Cell, ...]
     paper_grid: bool = False
 
+    @property
+    def induced(self) -> bool:
+        """Whether this is a study of induced distributions, which has its own report."""
+        return any(task.parent for task in self.tasks)
+
 
 def describe(labels: Labels) -> str:
     return " ".join(f"{key}={value}" for key, value in labels.items() if value is not None)

@@ -4,6 +4,7 @@ import dataclasses
 import math
 import re
 from collections.abc import Collection
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -35,12 +36,10 @@ def recipe(settings: Settings) -> Recipe:
     attacks = checks.flag("method.attacks", method.pop("attacks", True))
     training_attack = attack(settings)
     epochs = checks.whole("epochs", settings["epochs"])
-    batch_size = checks.whole("batch_size", _node(settings, "batch_size", ["size"])["size"])
+    batch_size = checks.whole("batch_size", node_of(settings, "batch_size", ["size"])["size"])
     extra = extra_data(settings)
     if extra and batch_size == 1:
         raise Refusal("Extra data fills half of each batch, so it needs batch_size=2 or more.")
-    if not isinstance(settings["milestones"], list):
-        raise Refusal("milestones must be a list of fractions of the epochs, such as [0.5,0.75].")
     return Recipe(
         dataset=dataset(settings),
         extra_data=extra,
@@ -50,9 +49,7 @@ def recipe(settings: Settings) -> Recipe:
         attack=training_attack if attacks else None,
         optimizer=_optimizer(settings),
         lr=checks.number("lr", settings["lr"]),
-        milestones=tuple(
-            sorted(checks.number("milestones", share, below=1) for share in settings["milestones"])
-        ),
+        milestones=milestones("milestones", settings["milestones"]),
         lr_decay=checks.number("lr_decay", settings["lr_decay"], positive=True),
         epochs=epochs,
         batch_size=batch_size,
@@ -68,7 +65,7 @@ def recipe(settings: Settings) -> Recipe:
 
 def checkpoint(settings: Settings, of: Recipe) -> str:
     """The checkpoint that `early_stop` picks."""
-    name = _node(settings, "early_stop", ["checkpoint"])["checkpoint"]
+    name = node_of(settings, "early_stop", ["checkpoint"])["checkpoint"]
     name = checks.choice("early_stop.checkpoint", name, ("best", "last"))
     if name == "best" and of.dataset.val_size == 0 and of.selection.split == "val":
         raise Refusal("dataset.val_size=0 leaves nothing to stop early on. Give early_stop=off.")
@@ -88,6 +85,12 @@ def attack(node: Settings, prefix: str = "") -> Attack:
                 f"[0, 1]. Did you mean {prefix}{key}={size:g}/255?"
             )
     return Attack.of(eps, checks.whole(f"{prefix}steps", node["steps"]), step_size, norm)
+
+
+def milestones(key: str, value: Any) -> tuple[float, ...]:
+    if not isinstance(value, list):
+        raise Refusal(f"{key} must be a list of fractions of the epochs, such as [0.5,0.75].")
+    return tuple(sorted(checks.number(key, share, below=1) for share in value))
 
 
 def model(settings: Settings) -> Component:
@@ -114,13 +117,14 @@ def component(key: str, node: Any) -> Component:
 
 
 def dataset(settings: Settings) -> Dataset:
-    node = _node(settings, "dataset", _fields(Dataset) - {"digest"})
+    node = node_of(settings, "dataset", _fields(Dataset) - {"digest"})
     return Dataset(
         node["name"],
         *_source("dataset", node),
         train_size=checks.optional_whole("dataset.train_size", node["train_size"]),
         val_size=checks.optional_whole("dataset.val_size", node["val_size"], least=0),
         test_size=checks.optional_whole("dataset.test_size", node["test_size"]),
+        limit=checks.optional_whole("dataset.limit", node["limit"]),
         split_seed=checks.whole("dataset.split_seed", node["split_seed"], least=0),
         mean=_channels("dataset.mean", node["mean"], positive=False),
         std=_channels("dataset.std", node["std"], positive=True),
@@ -128,7 +132,7 @@ def dataset(settings: Settings) -> Dataset:
 
 
 def extra_data(settings: Settings) -> ExtraData | None:
-    node = _node(settings, "extra_data", _fields(ExtraData) - {"digest"})
+    node = node_of(settings, "extra_data", _fields(ExtraData) - {"digest"})
     if node["name"] is None:
         return None
     size = checks.optional_whole("extra_data.size", node["size"])
@@ -137,9 +141,8 @@ def extra_data(settings: Settings) -> ExtraData | None:
 
 def measuring(settings: Settings, of: Attack) -> Measuring:
     """The measures to take of a model that was trained at the eps and norm of `of`."""
-    node = _node(settings, "probe", _fields(Sampling) | {"eps", "steps", "step_size"})
-    listed = yaml.safe_load((CONF / "measures" / "errors.yaml").read_text())
-    listed |= settings.get("measures") or {}
+    node = node_of(settings, "probe", _fields(Sampling) | {"eps", "steps", "step_size"})
+    listed = built_in("measures", "errors") | (settings.get("measures") or {})
     for name in listed:
         if not re.fullmatch(r"\w[^/\\\0]{0,100}", str(name)):
             raise Refusal(f"A measure cannot be named '{name}': its name must suit a file.")
@@ -153,6 +156,12 @@ def measuring(settings: Settings, of: Attack) -> Measuring:
             checks.whole("probe.seed", node["seed"], least=0),
         ),
     )
+
+
+@cache
+def built_in(group: str, option: str) -> Settings:
+    """One of the package's own YAML files, which is shared and must not be changed."""
+    return yaml.safe_load((CONF / group / f"{option}.yaml").read_text())
 
 
 def runtime(settings: Settings) -> Runtime:
@@ -180,7 +189,7 @@ def analysis(settings: Settings) -> AnalysisSettings:
 
 
 def _optimizer(settings: Settings) -> Optimizer:
-    node = _node(settings, "optimizer", _fields(Optimizer))
+    node = node_of(settings, "optimizer", _fields(Optimizer))
     algorithm = checks.choice("optimizer.algorithm", node.get("algorithm"), ("sgd", "adam"))
     momentum, rho = node.get("momentum"), node.get("rho")
     if algorithm == "adam" and momentum is not None:
@@ -194,7 +203,7 @@ def _optimizer(settings: Settings) -> Optimizer:
 
 
 def _augmentation(settings: Settings) -> Augmentation | None:
-    node = _node(settings, "aug", _fields(Augmentation))
+    node = node_of(settings, "aug", _fields(Augmentation))
     padding = checks.whole("aug.padding", node.get("padding"), least=0)
     flip = checks.flag("aug.flip", node.get("flip"))
     return Augmentation(padding, flip) if padding or flip else None
@@ -231,7 +240,7 @@ def _channels(key: str, value: Any, positive: bool) -> tuple[float, ...] | None:
     return tuple(checks.number(key, item) for item in values)
 
 
-def _node(settings: Settings, key: str, allowed: Collection[str]) -> Settings:
+def node_of(settings: Settings, key: str, allowed: Collection[str]) -> Settings:
     """A group of settings, refused if it has a key that would be ignored."""
     node = settings.get(key)
     if not isinstance(node, dict):

@@ -48,6 +48,7 @@ class Dataset:
     train_size: int | None = None  # None: all that validation leaves
     val_size: int | None = None  # None: a tenth of the training images, at most 1,024
     test_size: int | None = None  # None: all
+    limit: int | None = None  # the most that a train_size or test_size of None comes to
     split_seed: int = 0
     mean: tuple[float, ...] | None = None  # None: that of the training split
     std: tuple[float, ...] | None = None
@@ -121,6 +122,11 @@ class Recipe:
         # The margin keeps 0.6 * 100 from landing a hair above 60.
         passed = sum(epoch - 1 >= share * self.epochs - 1e-9 for share in self.milestones)
         return self.lr * self.lr_decay**passed
+
+
+def kept(epoch: int) -> str:
+    """The checkpoint name of a kept epoch."""
+    return f"epoch{epoch:04d}"
 
 
 Labels = dict[str, Any]

@@ -37,7 +37,8 @@ def split(dataset: Dataset, source: Source) -> Split:
     """A smaller training set is part of a larger one, and both have the same validation set."""
     train_images, test_images = len(source.y["train"]), len(source.y["test"])
     val = val_size(dataset, train_images)
-    train = train_images - val if dataset.train_size is None else dataset.train_size
+    train = _size(dataset.train_size, train_images - val, dataset.limit)
+    test = _size(dataset.test_size, test_images, dataset.limit)
     if val < 0 or not 0 < train <= train_images - val:
         raise Refusal(
             f"{max(train, 0):,} training and {val:,} validation images cannot be taken from the "
@@ -48,9 +49,13 @@ def split(dataset: Dataset, source: Source) -> Split:
     return Split(
         train=np.sort(order[val : val + train]),
         val=np.sort(order[:val]),
-        test=subset(test_images, dataset.test_size, dataset.split_seed, "dataset.test_size"),
+        test=subset(test_images, test, dataset.split_seed, "dataset.test_size"),
         unused=np.sort(order[val + train :]),
     )
+
+
+def _size(asked: int | None, available: int, limit: int | None) -> int:
+    return min(available, limit or available) if asked is None else asked
 
 
 def subset(count: int, size: int | None, seed: int, key: str) -> np.ndarray:

@@ -62,7 +62,7 @@ def outcome(run: Run, task: Task) -> str:
     result = run.result()
     assert result is not None
     if result.status == "diverged":
-        return f"Diverged: the loss was not finite in epoch {result.epochs + 1}. Try a lower lr."
+        return f"Diverged: {result.divergence}. Try a lower lr."
     lines = [f"Flagged: {', '.join(result.flags)}."] if result.flags else []
     for checkpoint in task.checkpoints:
         lines.append(

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from robustgap.config import grid, reading
+from robustgap.config import grid, induced, reading
 from robustgap.config.composing import Composed, compose
 from robustgap.config.plan import Task
 from robustgap.config.recipe import Labels, Recipe
@@ -31,6 +31,8 @@ def stored_task(composed: Composed) -> Task:
         recipe = dataclasses.replace(recipe, dataset=moved)
     result = run.result()
     only_last = result and result.best_epoch is None and not composed.given("early_stop")
+    if recipe.induced and not composed.given("measures"):
+        return Task(recipe, labels, ("last",), induced.measuring())
     return Task(
         recipe,
         labels,

@@ -6,8 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, partial
 
+import torch
+
 from robustgap import devices
 from robustgap.config.plan import Task
+from robustgap.config.recipe import Recipe
 from robustgap.config.runtime import Runtime
 from robustgap.data.loading import Data
 from robustgap.errors import Refusal, one_line
@@ -16,7 +19,7 @@ from robustgap.measures.running import measure_missing
 from robustgap.store import values
 from robustgap.store.run import STATE, Run
 from robustgap.store.tensors import load_tensors
-from robustgap.training import loop
+from robustgap.training import induced, loop
 from robustgap.training.setup import source_data, stored_network
 
 
@@ -27,7 +30,9 @@ def train_task(task: Task, runtime: Runtime, on_epoch: loop.OnEpoch = lambda row
         if run.result() is not None:
             run.weights(STATE).unlink(missing_ok=True)
             return False
-        data = source_data(run, task.recipe, runtime, device)
+        if task.parent and induced.end_if_orphaned(run, task, runtime):
+            return True
+        data = _data(run, task.recipe, runtime, device)
         loop.train(run, task.recipe, task.labels, data, runtime, on_epoch)
         return True
 
@@ -42,7 +47,7 @@ def measure_task(task: Task, runtime: Runtime) -> int:
         if result is None or result.status == "diverged":
             return 0
         recipe = dataclasses.replace(task.recipe, extra_data=None)  # never measured on
-        data = cache(partial(source_data, run, recipe, runtime, device))
+        data = cache(partial(_data, run, recipe, runtime, device))
         computed, errors = 0, []
         for checkpoint in task.checkpoints:
             if checkpoint in ("best", "last") and result.best_epoch == result.epochs:
@@ -59,7 +64,13 @@ def measure_task(task: Task, runtime: Runtime) -> int:
                 errors.append(error)
         if errors:
             raise errors[0]
+        induced.discard(run)
         return computed
+
+
+def _data(run: Run, recipe: Recipe, runtime: Runtime, device: torch.device) -> Data:
+    data = source_data(run, recipe, runtime, device)
+    return induced.induced_data(run, recipe, data, runtime) if recipe.induced else data
 
 
 def _probe(run: Run, checkpoint: str, task: Task, data: Data, runtime: Runtime) -> Probe:

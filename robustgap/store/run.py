@@ -36,14 +36,15 @@ class Result:
     train_seconds: float = 0.0
     seconds: float = 0.0  # with the evaluations between epochs
 
+    @property
+    def divergence(self) -> str:
+        if "parent_diverged" in self.flags:
+            return "the run that was to give its data diverged"
+        return f"the loss was not finite in epoch {self.epochs + 1}"
+
     def epoch_of(self, checkpoint: str) -> int | None:
         named = {"init": 0, "best": self.best_epoch, "last": self.epochs}
         return named[checkpoint] if checkpoint in named else int(checkpoint.removeprefix("epoch"))
-
-
-def kept(epoch: int) -> str:
-    """The checkpoint name of a kept epoch."""
-    return f"epoch{epoch:04d}"
 
 
 def read_versioned(path: Path) -> dict[str, Any] | None:

@@ -14,8 +14,13 @@ from robustgap.store.tensors import load_tensors
 
 
 def source_data(run: Run, recipe: Recipe, runtime: Runtime, device: torch.device) -> Data:
-    """The recipe's data, refused if it is not what the run began with."""
     data = load(recipe.dataset, recipe.extra_data, runtime.data_dir, device)
+    check_digests(run, data, runtime)
+    return data
+
+
+def check_digests(run: Run, data: Data, runtime: Runtime) -> None:
+    """Refuse data that is not what the run began with."""
     record = run.record() or {}
     for key, found in ("data_digest", data.digest), ("extra_data_digest", data.extra_digest):
         if found and record.get(key, found) != found:
@@ -23,12 +28,13 @@ def source_data(run: Run, recipe: Recipe, runtime: Runtime, device: torch.device
                 f"Run {run.id} began with other data: its {key} is {record[key]}, and that of the "
                 f"data under {runtime.data_dir} is {found}. Restore the data, or use another out."
             )
-    return data
 
 
 def new_network(recipe: Recipe, data: Data) -> nn.Module:
     """Made on the CPU, so that a seed gives the same initial weights on every device."""
-    torch.manual_seed(derive_seed(recipe.seed, "init"))
+    # An induced run starts afresh, not from the weights that its data was made against.
+    fresh = [recipe.induced] if recipe.induced else []
+    torch.manual_seed(derive_seed(recipe.seed, "init", *fresh))
     net = models.build(recipe.model, data.train.shape, data.classes)
     network = models.with_normalization(net, data.mean, data.std).to(data.train.device)
     for module in network.modules():

@@ -7,8 +7,8 @@ it, and derived again on resuming, so a kill between two writes cannot leave the
 import torch
 from torch import nn
 
-from robustgap.config.recipe import Recipe
-from robustgap.store.run import STATE, History, Run, kept
+from robustgap.config.recipe import Recipe, kept
+from robustgap.store.run import STATE, History, Run
 from robustgap.store.tensors import load_tensors, save_tensors
 from robustgap.training.descent import Descent
 from robustgap.training.monitoring import best_epoch

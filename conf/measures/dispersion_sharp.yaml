@@ -1,0 +1,6 @@
+# Many draws on fewer examples, so that each example's own value is precise: for histograms.
+local_dispersion_sharp:
+  _target_: robustgap.measures.local_dispersion
+  sigma: 0.01
+  draws: 250
+  examples: 500

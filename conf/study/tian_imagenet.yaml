@@ -1,0 +1,10 @@
+# @package _global_
+# Induced distributions on Reduced ImageNet, whose attack comes with the dataset.
+defaults:
+  - tian_cifar10
+  - _self_
+  - override /dataset: reduced_imagenet
+  - override /model: preact_resnet50
+
+optimizer:
+  weight_decay: 0

@@ -1,0 +1,72 @@
+"""A study of induced distributions (Tian and Mao), planned as ordinary runs.
+
+Each run of the grid is a trajectory that keeps epochs. Each kept epoch gets a standard run on the
+data as attacked there, and each trajectory gets a control: the same standard run on clean data.
+"""
+
+from dataclasses import replace
+from functools import cache
+
+from robustgap.config import checks, reading
+from robustgap.config.measuring import Measuring
+from robustgap.config.plan import Cell, Plan, Task
+from robustgap.config.reading import Settings
+from robustgap.config.recipe import Attack, Induced, Recipe, Selection, kept
+from robustgap.errors import Refusal
+
+NO_ATTACK = Attack.of(0.0)
+
+
+def with_experiments(grid: Plan, settings: Settings) -> Plan:
+    """A cell's `role` level is trajectory, ide or control."""
+    if "early_stop" in grid.factors:
+        raise Refusal("early_stop is no factor here, since this study looks at kept epochs.")
+    parents, others, cells = [], {}, []
+    for task, cell in zip(grid.tasks, grid.cells, strict=True):
+        epochs = task.recipe.keep_epochs
+        if not epochs:
+            raise Refusal("Induced data is made at kept epochs. Give some, as in keep_epochs=20.")
+        # The gap is under the attack that induces the data.
+        attack = task.recipe.attack or task.measuring.attack
+        parent_measuring = replace(task.measuring, attack=attack)
+        parents.append(
+            replace(task, checkpoints=tuple(map(kept, epochs)), measuring=parent_measuring)
+        )
+        control = _control(task.recipe, settings)
+        for epoch in (None, *epochs):
+            role = "control" if epoch is None else "ide"
+            recipe = control if epoch is None else replace(control, induced=Induced(task.id, epoch))
+            levels = cell.levels | {"epoch": epoch}
+            if epoch is not None:
+                cells.append(Cell(task.id, kept(epoch), levels | {"role": "trajectory"}))
+            if recipe.id not in others:  # trajectories may share a control
+                labels = {key: task.labels[key] for key in ("dataset", "model", "seed")}
+                labels |= {"role": role, "parent": task.id if recipe.induced else None}
+                others[recipe.id] = Task(recipe, labels | {"epoch": epoch}, ("last",), measuring())
+                cells.append(Cell(recipe.id, "last", levels | {"role": role}))
+    return replace(grid, tasks=(*parents, *others.values()), cells=tuple(cells))
+
+
+@cache
+def measuring() -> Measuring:
+    """Only clean errors: the data is attacked already."""
+    listed = reading.built_in("measures", "clean_errors")
+    return Measuring({k: reading.component(k, node) for k, node in listed.items()}, NO_ATTACK)
+
+
+def _control(parent: Recipe, settings: Settings) -> Recipe:
+    node = reading.node_of(settings, "induced", ["epochs", "lr", "milestones", "weight_decay"])
+    decay = checks.number("induced.weight_decay", node.get("weight_decay"))
+    return replace(
+        parent,
+        method=reading.component("method", {"_target_": "robustgap.training.standard"}),
+        attack=None,
+        aug=None,
+        extra_data=None,
+        optimizer=replace(parent.optimizer, weight_decay=decay, rho=None),
+        lr=checks.number("induced.lr", node.get("lr")),
+        milestones=reading.milestones("induced.milestones", node.get("milestones")),
+        epochs=checks.whole("induced.epochs", node.get("epochs")),
+        selection=Selection("val", NO_ATTACK),
+        keep_epochs=None,
+    )
