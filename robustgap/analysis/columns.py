@@ -15,7 +15,8 @@ BOOKKEEPING = (
 # All in percent.
 ERRORS = (
     *("train_error", "test_error", "train_robust_error", "test_robust_error"),
-    *("test_robust_acc", "gap", "gap_autoattack"),
+    *("test_robust_acc", "gap", "clean_gap"),
+    *("train_autoattack_error", "test_autoattack_error", "gap_autoattack"),
 )
 # What read_table calls a column with no name, which is usually a saved index.
 UNNAMED = "Unnamed: "

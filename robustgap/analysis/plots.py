@@ -43,16 +43,16 @@ def grid(figure: Any, panels: int, columns: int, **options: Any) -> list[Any]:
     return axes[:panels]
 
 
-def legend(figure: Any, handles: Mapping[str, Any], title: str | None = None) -> None:
+def legend(figure: Any, handles: Mapping[str, Any]) -> None:
     names = [f" {short(name)}" for name in handles]  # matplotlib hides names that start with _
-    columns = max(1, min(len(names), int(figure.get_figwidth() * 14 / (8 + max(map(len, names))))))
+    columns = max(1, min(len(names), int(figure.get_figwidth() * 18 / (6 + max(map(len, names))))))
     figure.legend(
         handles.values(),
         names,
         loc="outside upper center",
         ncols=columns,
-        title=title,
         handletextpad=0.2,
+        columnspacing=1,
     )
 
 
@@ -68,7 +68,7 @@ def ranges(axis: Any, names: Sequence[str], series: Mapping[str, pd.DataFrame]) 
         )
     axis.set_yticks(range(len(names)), [short(label(name)) for name in names])
     axis.set_ylim(len(names) - 0.4, -0.6)
-    axis.tick_params(axis="y", length=0)
+    axis.tick_params(axis="y", left=False)
     axis.grid(axis="y")
     return handles
 
@@ -119,8 +119,10 @@ def scatter(
     """The target against a measure in each panel. `color` holds a level for each table row."""
     columns = min(columns, len(panels))
     shown = pd.Index(np.unique(np.concatenate([panel.models.table.index for panel in panels])))
-    color = pd.Series("", shown) if color is None else color[shown]
-    styles = _styles(ordered(color))
+    color = pd.Series("", shown) if color is None else color
+    # Styles come from all levels, so that a level looks the same in every figure.
+    present = set(color[shown])
+    styles = {key: style for key, style in _styles(ordered(color)).items() if key in present}
 
     def draw(figure: Any) -> None:
         handles = {}

@@ -7,7 +7,7 @@ from collections import deque
 import pandas as pd
 
 from robustgap.analysis.columns import levels, require
-from robustgap.errors import Refusal
+from robustgap.errors import Refusal, suggest
 
 _OPERATORS = {
     **{"==": operator.eq, "=": operator.eq, "!=": operator.ne},
@@ -108,6 +108,10 @@ def _compare(column: pd.Series, sign: str, value: str) -> pd.Series:
         return compare(numbers, number(value))
     if not equality:
         raise Refusal(f"where: '{column.name}' holds text, so compare it with == or !=.")
+    if sign == "!=" and value.casefold() not in set(words.str.casefold()):
+        # Otherwise a slip of the pen would keep the very rows that were meant to go.
+        if (hint := suggest(value, set(words) - {""})).startswith("Did"):
+            raise Refusal(f"where: no row has {column.name} '{value}'. {hint}")
     return compare(words.str.casefold(), value.casefold()).astype("boolean")
 
 

@@ -67,7 +67,7 @@ def _headline(findings: Findings, total: pd.DataFrame) -> str:
             f"In {size(models)}, no measure is shown to predict {models.target}: every 95% "
             f"interval includes zero. The strongest is {name}, with {finding}."
         )
-    text = f"In {size(models)}, {name} ranks {models.target} best: {finding} (95% interval). "
+    text = f"In {size(models)}, {name} predicts {models.target} best: {finding} (95% interval). "
     if best["ci_low"] > 0 or best["ci_high"] < 0:
         text += f"A larger value goes with a {'larger' if best['value'] > 0 else 'smaller'} "
         text += f"{models.target}."

@@ -19,14 +19,13 @@ def _problems(findings: Findings) -> list[Problem]:
     rows = findings.rows
     if "flags" not in rows.table:
         return []
-    flagged = [
+    return [
         Problem(row["run_id"], " ".join(f"{f}={row[f]}" for f in rows.varied if row[f]), flags, "")
         for row, flags in zip(
             rows.levels.to_dict("records"), map(text, rows.table["flags"]), strict=True
         )
         if flags
     ]
-    return flagged
 
 
 def shortfall(findings: Findings) -> str:
@@ -39,7 +38,8 @@ def shortfall(findings: Findings) -> str:
         )
     kinds = Counter(kind for _, kind in {(p.run_id, p.kind) for p in _problems(findings)})
     if kinds:
-        tally = listing(f"{number:,} {kind}" for kind, number in sorted(kinds.items()))
+        words = {"chance": "at chance level"}
+        tally = listing(f"{n:,} {words.get(kind, kind)}" for kind, n in sorted(kinds.items()))
         sentences.append(f"Runs with problems: {tally}.")
     return " ".join(sentences)
 
@@ -99,11 +99,13 @@ def measures(findings: Findings) -> Iterator[Block]:
         Column("missing", [int(np.isnan(models[name]).sum()) for name in names], 0),
         Column("infinite", [int(np.isinf(models[name]).sum()) for name in names], 0),
     ]
-    for title, texts in (("sample", study.samples), ("caveats", study.caveats)) if study else ():
+    for title, texts in (("examples", study.samples), ("caveats", study.caveats)) if study else ():
         if texts:
             columns.append(Column(title, [texts.get(name, "") for name in names]))
     caption = (
         "The measures. A model is left out of a measure's statistics where its value is missing. "
         "An infinite value ranks first or last, and is left out of regressions and plots."
     )
+    if study and study.samples:
+        caption += " Examples: how many images each model's value was computed on."
     yield Table("measures", caption, columns)

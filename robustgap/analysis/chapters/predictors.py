@@ -103,10 +103,9 @@ def _error_figure(findings: Findings, models: Models, fits: pd.DataFrame) -> Fig
         if base in fits.index:
             left.axvline(fits["error_mean"][base], color=GREY, linewidth=0.6)
             curves = {base: (f"{label(base)} alone", GREY), **curves}
-        for measure, (name, color) in curves.items():
-            right.ecdf(fits["errors"][measure], color=color, label=f" {plots.short(name, 34)}")
+        lines = {name: right.ecdf(fits["errors"][m], color=c) for m, (name, c) in curves.items()}
         right.set(xlabel=x_title, ylabel="share of models", title="distribution", xlim=(0, None))
-        right.legend(loc="lower right", handlelength=1, handletextpad=0.2)
+        plots.legend(figure, lines)
 
     caption = (
         f"Absolute errors of least squares of {_formula(models)}. Left: the mean, on a line from "
@@ -114,7 +113,7 @@ def _error_figure(findings: Findings, models: Models, fits: pd.DataFrame) -> Fig
         + (f"Grey is {label(base)} alone. " if base in fits.index else "")
         + findings.facts(models, tau=False)
     )
-    height = max(2.4, 0.8 + 0.135 * len(names))
+    height = max(2.4, 1.1 + 0.135 * len(names))
     return Figure("regression_errors", caption, draw, (plots.WIDTH, height))
 
 

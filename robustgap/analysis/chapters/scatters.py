@@ -68,7 +68,7 @@ def strongest(findings: Findings) -> Iterator[Block]:
         chosen = findings.order[:6]
     if panels := [Panel(models, measure) for measure in chosen if drawable(models, measure)]:
         which = "the chosen" if asked else "the strongest"
-        caption = f"{models.target} against {which} measures. {findings.facts(models)}"
+        caption = f"The target, {models.target}, against {which} measures. {findings.facts(models)}"
         yield plots.scatter("scatter", caption, panels, _colors(models))
 
 
@@ -150,7 +150,7 @@ def autoattack(findings: Findings) -> Iterator[Block]:
     caption = (
         f"The gap under AutoAttack against the gap under PGD: τ = "
         f"{fixed(tau(x, y, models.settings.tau))}. The line is equality. "
-        + (f"AutoAttack's sample: {sample}. " if sample else "")
+        + (f"AutoAttack's gap is on {sample} examples. " if sample else "")
         + findings.facts(models)
     )
     yield Figure("autoattack", caption, draw, (3.9, 2.9))

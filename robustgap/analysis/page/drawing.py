@@ -13,6 +13,8 @@ GREY = "#999999"
 _STYLE = {
     "font.size": 8,
     "axes.titlesize": 8,
+    "axes.titley": 1.0,
+    "text.hinting": "none",
     "xtick.labelsize": 7,
     "ytick.labelsize": 7,
     "legend.fontsize": 7,
@@ -23,6 +25,7 @@ _STYLE = {
     "axes.axisbelow": True,
     "axes.formatter.limits": (-3, 5),
     "axes.prop_cycle": f"cycler(color={list(COLORS)})",
+    "figure.constrained_layout.hspace": 0.06,
     "grid.color": "#e8e8e8",
     "lines.linewidth": 1.2,
     "text.parse_math": False,  # a name may hold a $

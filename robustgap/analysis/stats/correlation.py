@@ -10,7 +10,7 @@ from scipy.sparse.csgraph import connected_components
 
 from robustgap.analysis.selection import Models, Unsupported
 from robustgap.analysis.stats import bootstrap
-from robustgap.analysis.stats.kendall import grouped_tau, weighted_tau
+from robustgap.analysis.stats.kendall import column_taus, weighted_tau
 
 COLUMNS = ["measure", "statistic", "factor", "value", "std", "n", "ci_low", "ci_high"]
 
@@ -112,6 +112,12 @@ def _clusters(group: np.ndarray, runs: np.ndarray) -> np.ndarray:
     return connected_components(links, directed=False)[1][:groups]
 
 
+def _taus(models: Models, rows: np.ndarray, group: np.ndarray) -> Iterable[tuple[str, np.ndarray]]:
+    x, y = models.numbers[list(models.measures)].to_numpy(), models[models.target]
+    taus = column_taus(x[rows], y[rows], group, models.settings.tau)
+    return zip(models.measures, taus, strict=True)
+
+
 def _spread(taus: np.ndarray) -> dict[str, float]:
     taus = taus[~np.isnan(taus)]
     return {"value": taus.mean(), "std": taus.std(), "n": len(taus)} if len(taus) else {"n": 0}
@@ -127,9 +133,7 @@ def psi(models: Models) -> pd.DataFrame:
         group = codes(levels, [key for key in (*models.factors, "seed") if key != factor])
         cluster = _clusters(group, models.runs[place])
         draws: dict[int, np.ndarray] = {}
-        for measure in models.measures:
-            x, y = models[measure][place], models[models.target][place]
-            taus = grouped_tau(x, y, group, models.settings.tau)
+        for measure, taus in _taus(models, place, group):
             row = {"measure": measure, "statistic": "psi", "factor": factor, **_spread(taus)}
             used = ~np.isnan(taus)
             if used.any():
@@ -152,7 +156,6 @@ def pi(models: Models) -> pd.DataFrame:
     rows = []
     for factor in models.factors:
         group = codes(models.levels, [factor])
-        for measure in models.measures:
-            taus = grouped_tau(models[measure], models[models.target], group, models.settings.tau)
+        for measure, taus in _taus(models, np.arange(len(models)), group):
             rows.append({"measure": measure, "statistic": "pi", "factor": factor, **_spread(taus)})
     return tidy(rows)

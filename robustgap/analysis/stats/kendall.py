@@ -17,7 +17,11 @@ def _joint(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 def _running(weights: np.ndarray) -> np.ndarray:
     sums = np.zeros((len(weights) + 1, weights.shape[1]), weights.dtype)
-    np.cumsum(weights, axis=0, dtype=weights.dtype, out=sums[1:])
+    if weights.shape[1] < 100:
+        np.cumsum(weights, axis=0, dtype=weights.dtype, out=sums[1:])
+    else:  # cumsum walks down one column at a time, which is ten times slower on wide arrays
+        for before, row, after in zip(sums, weights, sums[1:], strict=False):
+            np.add(before, row, after)
     return sums
 
 
@@ -27,19 +31,24 @@ def below(x: np.ndarray, weights: np.ndarray) -> np.ndarray:
     return _running(weights[order])[np.searchsorted(x[order], x)]
 
 
-def below_both(x: np.ndarray, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """The same for the rows that rank lower in both x and y."""
+def below_both(
+    x: np.ndarray, y: np.ndarray, weights: np.ndarray, group: np.ndarray | int = 0
+) -> np.ndarray:
+    """The same for the rows of its group that rank lower in both x and y."""
     result = np.zeros_like(weights)
-    order = np.lexsort((-y, x))  # of two rows tied in x, the earlier is never lower in y
+    bits = int(y.max(initial=0)).bit_length()
+    # Of two rows tied in x, the earlier is never lower in y.
+    order = np.argsort(((group * (x.max(initial=0) + 1) + x) << bits) - y)
+    y = (group << bits) + y
     # A lower y first differs at one bit. For each bit, keep the rows that agree on the higher
     # bits together and in order of x: a row with a 1 is above the earlier rows with a 0.
-    for bit in reversed(range(int(y.max(initial=0)).bit_length())):
-        block = y[order] >> (bit + 1)
-        high = (y[order] >> bit) & 1 == 1
+    for bit in reversed(range(bits)):
+        key = y[order] >> bit
+        block, high = key >> 1, key & 1 == 1
         sums = _running(weights[order[~high]])
         start = np.searchsorted(block[~high], block[high])
         result[order[high]] += sums[np.cumsum(~high)[high]] - sums[start]
-        order = order[np.argsort(y[order] >> bit, kind="stable")]
+        order = order[np.argsort(key, kind="stable")]
     return result
 
 
@@ -61,19 +70,33 @@ def grouped_tau(x: np.ndarray, y: np.ndarray, group: np.ndarray, variant: str) -
     groups = group.max(initial=-1) + 1
     keep = ~(np.isnan(x) | np.isnan(y))
     group = group[keep]
-    # Groups rise in x and fall in y, so no pair from two groups is concordant.
-    x, y = _joint(group, ranks(x[keep])), _joint(groups - group, ranks(y[keep]))
+    x, y = _joint(group, ranks(x[keep])), _joint(group, ranks(y[keep]))
 
     def tied(key: np.ndarray) -> np.ndarray:
         return np.bincount(group, (np.bincount(key)[key] - 1) / 2, groups)
 
-    concordant = np.bincount(group, below_both(x, y, np.ones((len(x), 1)))[:, 0], groups)
+    def from_zero(key: np.ndarray) -> np.ndarray:
+        lowest = np.full(groups, len(key))
+        np.minimum.at(lowest, group, key)
+        return key - lowest[group]
+
+    lower = below_both(from_zero(x), from_zero(y), np.ones((len(x), 1)), group)
+    concordant = np.bincount(group, lower[:, 0], groups)
     return _tau(concordant, tied(group), [tied(x), tied(y), tied(_joint(x, y))], variant)
+
+
+def column_taus(x: np.ndarray, y: np.ndarray, group: np.ndarray, variant: str) -> np.ndarray:
+    """`grouped_tau` for each column of x, as one row each."""
+    columns, groups = x.shape[1], group.max(initial=-1) + 1
+    group = (groups * np.arange(columns)[:, None] + group).ravel()
+    return grouped_tau(x.T.ravel(), np.tile(y, columns), group, variant).reshape(columns, groups)
 
 
 def weighted_tau(x: np.ndarray, y: np.ndarray, weights: np.ndarray, variant: str) -> np.ndarray:
     """Tau for each column of `weights`, which says how often each row was drawn. No NaNs."""
     x, y = ranks(x), ranks(y)
+    drawn = weights.sum(axis=0)
+    weights = weights.astype(np.min_scalar_type(drawn.max()))  # memory traffic sets the speed
 
     def dot(first: np.ndarray, second: np.ndarray) -> np.ndarray:
         return np.einsum("ij,ij->j", first, second, dtype=float)
@@ -89,7 +112,7 @@ def weighted_tau(x: np.ndarray, y: np.ndarray, weights: np.ndarray, variant: str
         sums = np.diff(_running(weights[order])[edges], axis=0)
         return (dot(sums, sums) - copies) / 2
 
-    pairs = (weights.sum(axis=0, dtype=float) ** 2 - copies) / 2
+    pairs = (drawn.astype(float) ** 2 - copies) / 2
     concordant = dot(weights, below_both(x, y, weights))
     return _tau(concordant, pairs, [tied(x), tied(y), tied(_joint(x, y))], variant)
 

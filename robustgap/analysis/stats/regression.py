@@ -7,7 +7,7 @@ import pandas as pd
 
 from robustgap.analysis.columns import count
 from robustgap.analysis.selection import Models, Unsupported
-from robustgap.analysis.stats.kendall import grouped_tau, ranks, tau
+from robustgap.analysis.stats.kendall import column_taus, grouped_tau, ranks, tau
 
 MIN_ROWS = 6  # twice the number of coefficients
 _MIN_RUNS_A_FOLD = 3
@@ -85,24 +85,22 @@ def deal(runs: np.ndarray, folds: int, seed: int) -> np.ndarray:
     return np.random.default_rng(seed).permutation(runs.max() + 1)[runs] % folds
 
 
-def _scores(x: np.ndarray, y: np.ndarray, fold: np.ndarray, variant: str) -> np.ndarray:
-    """Tau in each fold, of a line fitted to the others."""
+def _held_out(x: np.ndarray, y: np.ndarray, fold: np.ndarray) -> np.ndarray:
+    """Each row's prediction by a line fitted to the other folds."""
     predicted = np.empty_like(y)
     for held in (fold == k for k in range(fold.max() + 1)):
         predicted[held] = _fit(x[~held], y[~held])(x[held])
-    return grouped_tau(predicted, y, fold, variant)
+    return predicted
 
 
 def _forward(x: np.ndarray, y: np.ndarray, fold: np.ndarray, steps: int, variant: str) -> list[int]:
     chosen: list[int] = []
     for _ in range(steps):
+        free = [column for column in range(x.shape[1]) if column not in chosen]
+        predicted = np.stack([_held_out(x[:, [*chosen, column]], y, fold) for column in free], 1)
         # A fold in which the predictor is constant earns it nothing.
-        merit = {
-            column: np.nansum(_scores(x[:, [*chosen, column]], y, fold, variant))
-            for column in range(x.shape[1])
-            if column not in chosen
-        }
-        chosen.append(max(merit, key=merit.__getitem__))
+        merit = np.nansum(column_taus(predicted, y, fold, variant), axis=1)
+        chosen.append(free[merit.argmax()])
     return chosen
 
 
@@ -141,7 +139,7 @@ def forward_selection(models: Models) -> pd.DataFrame:
             nested[step, held] = _fit(part[~held], y[~held])(part[held])
 
     def row(size: str, columns: list[int], honest: np.ndarray | None) -> dict[str, object]:
-        plain = pd.Series(_scores(x[:, columns], y, fold, settings.tau))
+        plain = pd.Series(grouped_tau(_held_out(x[:, columns], y, fold), y, fold, settings.tau))
         if len(columns) + 1 >= len(y) - np.bincount(fold).max():
             plain *= np.nan  # no more rows than coefficients: any line would fit
         outer = plain if honest is None else pd.Series(grouped_tau(honest, y, fold, settings.tau))

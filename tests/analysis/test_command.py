@@ -1,0 +1,43 @@
+"""`analyze table=FILE` as a user runs it."""
+
+import pandas as pd
+from helpers import refused, run
+
+TABLE = """\
+Results of the sweep;;;;;;
+
+hp.lr;Net Depth;kept;l_train;l_test;Path Norm;spec
+0,1;2;TRUE;0,1;0,2;1,5;4
+0,1;4;TRUE;0,1;0,3;2;3
+0,01;2;TRUE;0,1;0,4;2;NA
+0,01;4;TRUE;0,1;0,5;3;1
+0,001;2;FALSE;0,1;0,9;0;9
+"""
+
+
+def test_a_spreadsheets_table_gives_the_same_bytes_twice_and_imports_no_torch(tmp_path):
+    (tmp_path / "my sweep.csv").write_text(TABLE, "utf-8-sig")
+    options = ["table=my sweep.csv", "target=l_test-l_train", "factors=[hp.lr,net depth]"]
+    options += ["measures=[path norm,spec]", "where=kept and hp.lr > 0", "tau=a", "name=sweep"]
+    for out in "12":
+        env = {"PYTHONHASHSEED": out, "PYTHONPROFILEIMPORTTIME": "1"}
+        output = run("analyze", *options, f"out={out}", cwd=tmp_path, env=env)
+        imported = {line.split("|")[-1].strip() for line in output.splitlines()}
+        assert "pandas" in imported and "torch" not in imported
+    assert "0.83" in output and "keeps 4 of 5 rows" in output
+
+    first, second = (
+        {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*.*")}
+        for folder in (tmp_path / out / "reports" / "sweep" for out in "12")
+    )
+    assert first == second and {".pdf", ".png", ".tex", ".html"} <= {p.suffix for p in first}
+    stored = pd.read_csv(tmp_path / "1" / "reports" / "sweep" / "correlations.csv")
+    total = stored[stored.statistic == "total"]
+    assert list(total.value.round(3)) == [0.833, -1] and list(total.n) == [4, 3]
+
+
+def test_a_missing_target_is_refused_before_anything_is_written(tmp_path):
+    (tmp_path / "t.csv").write_text(TABLE)
+    message = refused("analyze", "table=t.csv", "target=l_tset-l_train", cwd=tmp_path)
+    assert "Did you mean 'l_test'" in message
+    assert not (tmp_path / "outputs" / "reports").exists()
