@@ -6,7 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import hydra
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
@@ -38,7 +38,9 @@ def run(verb: str, command: Command, usage: str | None, check: Command | None = 
 
     def task(cfg: DictConfig) -> None:
         log_to_terminal()  # again, since a launcher may run this in another process
-        with messages():  # here too, or Hydra would add a line of its own
+        # Here too, or Hydra would add a line of its own. A launcher's job must raise instead:
+        # the command that waits for it learns nothing of an exit.
+        with nullcontext() if "SUBMITIT_FOLDER" in os.environ else messages():
             command(composing.current(cfg))
 
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra is to raise, not to print
@@ -48,6 +50,8 @@ def run(verb: str, command: Command, usage: str | None, check: Command | None = 
             print(usage)
         elif check and arguments.is_sweep(args):
             _check_sweep(verb, args, check)
+        if "hydra/launcher=slurm" in args and arguments.is_sweep(args):
+            print("Submitting, then waiting for the jobs. Their logs are in sweeps/ under `out`.")
         sys.argv[1:] = [*args, *QUIET_HYDRA]
         hydra.main(str(CONF), verb, version_base="1.3")(task)()
 

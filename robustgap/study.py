@@ -2,39 +2,68 @@
 
 robustgap study study=demo
 robustgap study study=demo 'grid.method=[at,trades]' 'grid.seed=[0,1,2]'
+robustgap study study=kim2023 dry_run=true                          the plan and its cost
+robustgap study study=kim2023 cluster=slurm cluster.partition=gpu   submit, and return
+robustgap study study=kim2023 cancel=true
 """
 
 import sys
 
 from robustgap import cli
-from robustgap.config import checks, grid, reading
+from robustgap.config import checks, cluster, grid, reading
 from robustgap.config.composing import Composed
-from robustgap.scheduling import local, preflight
-from robustgap.scheduling.state import run_state
+from robustgap.config.plan import Plan
+from robustgap.config.runtime import Runtime
+from robustgap.errors import Refusal
+from robustgap.scheduling import local, preflight, summary
+from robustgap.scheduling.preview import preview
+from robustgap.scheduling.slurm import submitting
+from robustgap.scheduling.slurm.ledger import Queue
+from robustgap.scheduling.survey import survey
 from robustgap.store.plans import save_plan
-from robustgap.store.run import Run
 
 
 def study(composed: Composed) -> None:
-    settings, plan = composed.settings, grid.expand(composed)
-    runtime, analysis = reading.runtime(settings), reading.analysis(settings)
-    workers = checks.optional_whole("cluster.workers", settings["cluster"]["workers"])
-    pending = [t for t in plan.tasks if run_state(Run.at(runtime.out, t.id), t).pending]
-    preflight.check(pending, runtime)
-    slots = local.slots(runtime, workers) if pending else []
-    print(
-        f"Study {plan.name}: {len(plan.tasks):,} trainings, {len(plan.cells):,} models. "
-        + (f"{len(pending):,} runs need work." if pending else "Nothing to train or measure."),
-        flush=True,
-    )
-    save_plan(runtime.out, plan)
-    failures = local.run_all(pending, slots)
+    settings = composed.settings
+    runtime, dry_run = reading.runtime(settings), checks.flag("dry_run", settings["dry_run"])
+    if checks.flag("cancel", settings["cancel"]):
+        if dry_run:
+            raise Refusal("cancel=true has no dry run. `robustgap status` shows what is queued.")
+        print(submitting.cancel(grid.study_name(composed), runtime.out))
+        return
+    site, analysis, plan = cluster.read(settings), reading.analysis(settings), grid.expand(composed)
+    if dry_run:
+        print("\n".join(preview(plan, runtime, site, analysis)))
+        return
+    failures = 0
+    if isinstance(site, cluster.Local):
+        failures = _run_here(plan, runtime, site)
+    elif submitting.submit(plan, runtime, site, analysis):
+        return
 
     from robustgap.scheduling.reporting import report_study  # imports pandas
 
     print(report_study(plan, runtime.out, analysis))
     if failures:
         sys.exit(f"{failures} runs failed. The same command retries them.")
+
+
+def _run_here(plan: Plan, runtime: Runtime, site: cluster.Local) -> int:
+    """Returns how many runs failed or are damaged."""
+    standings = survey(plan.tasks, runtime.out, Queue([]))
+    pending = [task for task, s in zip(plan.tasks, standings, strict=True) if s.stage]
+    preflight.check(pending, runtime)
+    slots = local.slots(runtime, site.workers) if pending else []
+    damaged = summary.damaged(standings)
+    print(
+        f"Study {plan.name}: {len(plan.tasks):,} trainings, {len(plan.cells):,} models. "
+        + (f"{len(pending):,} runs need work." if pending else "Nothing to train or measure."),
+        *damaged,
+        sep="\n",
+        flush=True,
+    )
+    save_plan(runtime.out, plan)
+    return local.run_all(pending, slots) + len(damaged)
 
 
 def main() -> None:

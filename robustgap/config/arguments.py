@@ -17,6 +17,7 @@ TEXT_KEYS = {
 }
 TEXT_LISTS = {"factors", "columns"}
 SWITCH = {"true": "on", "yes": "on", "1": "on", "false": "off", "no": "off", "0": "off"}
+SLURM_LAUNCHER = "hydra/launcher=submitit_slurm"
 OVERRIDE = re.compile(r"(?P<prefix>\+{0,2})(?P<key>[\w.]+)=(?P<value>.*)", re.DOTALL)
 
 
@@ -64,7 +65,19 @@ def normalize(args: Sequence[str]) -> list[str]:
             overrides.append(arg)
     if "model._target_" in keys and "model" not in keys:
         overrides.insert(0, "model=custom")
-    return flags + overrides
+    return flags + _on_slurm(overrides, keys)
+
+
+def _on_slurm(overrides: list[str], keys: set[str]) -> list[str]:
+    """Our settings for Hydra's launcher. Hydra warns about a file with the plugin's own name."""
+    if SLURM_LAUNCHER not in overrides:
+        return overrides
+    overrides = ["hydra/launcher=slurm" if item == SLURM_LAUNCHER else item for item in overrides]
+    if "device" not in keys:  # a job without its GPU is to fail, not to go on with the CPU
+        return [*overrides, "device=cuda"]
+    if "device=cpu" in overrides and "hydra.launcher.gres" not in keys:
+        return [*overrides, "hydra.launcher.gres=null"]
+    return overrides
 
 
 def _override(prefix: str, key: str, value: str, folders: list[Path], sweep: bool) -> str:
@@ -78,6 +91,8 @@ def _override(prefix: str, key: str, value: str, folders: list[Path], sweep: boo
         key = "batch_size.size" if key == group else key  # any size, not only the group's
     elif group in groups() and value != "null" and re.fullmatch(r"[\w\s,.\[\]-]+", value):
         value = re.sub(r"[\w.-]+", lambda word: _option(group, word[0], folders), value)
+    if re.match(r"cluster\.(flags|models|measure|report)\.", key):
+        prefix = "++"
     if key.startswith("grid."):
         prefix = "++"  # a factor that the study lacks is added
         value = value if value.startswith(("[", "{")) or value == "null" else f"[{value}]"

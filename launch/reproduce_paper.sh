@@ -1,0 +1,46 @@
+#!/usr/bin/env bash
+# From nothing to the tables of Kim et al.: prepare the data, then submit the study to SLURM.
+#
+#   launch/reproduce_paper.sh dry_run=true                  the plan and its cost; writes nothing
+#   launch/reproduce_paper.sh cluster.partition=gpu         all 1,344 models
+#   launch/reproduce_paper.sh 'grid.extra_data=[none]'      without the 500,000 extra images
+#   launch/reproduce_paper.sh cluster=mysite                with launch/cluster/mysite.yaml
+#   launch/reproduce_paper.sh study=tian_cifar10            the study of Tian and Mao
+#   launch/reproduce_paper.sh study=demo cluster=local      a rehearsal on this machine
+#
+# Overrides go to both steps. Run again, it does only what is missing.
+# It uses $PYTHON, or the active virtual environment, or the checkout's .venv, or python3.
+set -euo pipefail
+
+script=$(realpath "${BASH_SOURCE[0]}")
+launch=$(dirname "$script")
+root=$(dirname "$launch")
+
+study=study=kim2023 cluster=cluster=slurm sites=--config-dir=$launch prepare=true
+overrides=()
+for argument in "$@"; do
+  case $argument in
+    -h | --help) sed -n '2,/^set /s/^# \{0,1\}//p' "$script"; exit ;;
+    study=*) study=$argument; continue ;;
+    cluster=*) cluster=$argument; continue ;;
+    --config-dir | --config-dir=* | -cd) sites= ;; # Hydra takes only one
+    dry_run=[Tt]rue | cancel=[Tt]rue) prepare=false ;;
+  esac
+  overrides+=("$argument")
+done
+set -- ${sites:+"$sites"} "$study" "$cluster" ${overrides[@]+"${overrides[@]}"}
+
+if [[ -z ${PYTHON:-} ]]; then
+  PYTHON=python3
+  if [[ -z ${VIRTUAL_ENV:-} && -x $root/.venv/bin/python ]]; then PYTHON=$root/.venv/bin/python; fi
+fi
+export PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH}
+if ! "$PYTHON" -c "import hydra, submitit" 2>/dev/null; then
+  echo "error: $PYTHON lacks robustgap's dependencies. Run 'pip install -e $root', or set PYTHON." >&2
+  exit 2
+fi
+
+if $prepare; then
+  "$PYTHON" -m robustgap.prepare "$@"
+fi
+exec "$PYTHON" -m robustgap.study "$@"

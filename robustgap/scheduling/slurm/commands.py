@@ -1,0 +1,77 @@
+"""SLURM's own commands. None may hang, and none needs accounting."""
+
+import os
+import re
+import subprocess
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from robustgap.errors import Refusal
+
+DEFAULT_ARRAY_LIMIT = 1001
+ENDED = {
+    *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL"),
+    *("OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT"),
+}
+
+
+class Unreachable(Refusal):
+    """A SLURM command is absent, failed or did not answer."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A line of the queue: a plain job, or one job of an array."""
+
+    name: str
+    array_id: str
+    index: int
+    state: str
+    reason: str
+    user: int
+
+    @property
+    def live(self) -> bool:
+        return self.state not in ENDED
+
+
+def call(*command: str, seconds: float = 30) -> str:
+    # A profile's SQUEUE_PARTITION and the like would hide jobs, which would then be sent twice.
+    env = {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SCANCEL_"))}
+    try:
+        done = subprocess.run(
+            command, env=env, capture_output=True, text=True, errors="replace", timeout=seconds
+        )
+    except FileNotFoundError:
+        raise Unreachable(f"there is no {command[0]} on this machine") from None
+    except subprocess.TimeoutExpired:
+        raise Unreachable(f"{command[0]} gave no answer in {seconds:g} s") from None
+    if done.returncode:
+        said = done.stderr.strip().rpartition("\n")[2]
+        raise Unreachable(said or f"{command[0]} ended with status {done.returncode}")
+    return done.stdout
+
+
+def squeue(users: Collection[int], seconds: float = 30) -> list[Entry]:
+    """The users' jobs, with those that ended in the last few minutes."""
+    text = call(
+        *("squeue", "--noheader", "--all", "--array", "--states=all"),
+        f"--user={','.join(map(str, sorted(users)))}",
+        "--format=%F|%K|%T|%U|%r|%j",
+        seconds=seconds,
+    )
+    lines = re.findall(r"^(\d+)\|([^|]*)\|(\w+)\|(\d+)\|([^|]*)\|(.*)$", text, re.MULTILINE)
+    return [
+        Entry(name, array_id, int(index) if index.isdigit() else 0, state, reason, int(user))
+        for array_id, index, state, user, reason, name in lines
+    ]
+
+
+def array_limit(seconds: float = 30) -> int:
+    """The most jobs that the site takes in one array."""
+    try:
+        config = call("scontrol", "show", "config", seconds=seconds)
+    except Unreachable:
+        return DEFAULT_ARRAY_LIMIT
+    limits = re.findall(r"(?:MaxArraySize\s*=\s*|max_array_tasks=)(\d+)", config)
+    return max(1, min(map(int, limits), default=DEFAULT_ARRAY_LIMIT))  # 0: arrays are off

@@ -1,0 +1,174 @@
+"""Queueing what a study lacks, and cancelling it."""
+
+import dataclasses
+import os
+import shutil
+import time
+import uuid
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from robustgap.config.analysis import AnalysisSettings
+from robustgap.config.cluster import Slurm
+from robustgap.config.identity import fingerprint
+from robustgap.config.plan import Plan
+from robustgap.config.runtime import Runtime
+from robustgap.errors import Refusal
+from robustgap.scheduling import preflight, summary
+from robustgap.scheduling.slurm import commands, jobs, sending
+from robustgap.scheduling.slurm.layout import Batch, lay_out
+from robustgap.scheduling.slurm.ledger import Array, Job, Queue, has_submitted, read_queue, wanted
+from robustgap.scheduling.survey import Standing, survey
+from robustgap.store.plans import save_plan
+
+LEAVING_SECONDS = 60
+
+
+def submit(plan: Plan, runtime: Runtime, site: Slurm, analysis: AnalysisSettings) -> bool:
+    """Queue what is neither done nor queued. False if there is no job for a report to wait for."""
+    out = runtime.out
+    if not (shutil.which("sbatch") and shutil.which("srun")):
+        raise Refusal("There is no sbatch on this machine. Use a login node, or cluster=local.")
+    if "%" in str(out) or "\\" in str(out):
+        raise Refusal(f"SLURM reads % and \\ in a log's path as patterns. Choose another out={out}")
+    with _one_submitter(out):
+        queue = read_queue(out, always_ask=True)
+        if queue.error:
+            raise Refusal(
+                f"SLURM cannot be asked: {queue.error}.\nNothing was submitted, since the runs "
+                "may be queued already. Run this again when squeue works."
+            )
+        standings = survey(plan.tasks, out, queue)
+        limit = site.max_array or commands.array_limit()
+        batches = lay_out(plan.tasks, standings, queue, site, limit)
+        tasks = {task.id: task for batch in batches for pack in batch.packs for task in pack}
+        preflight.check(list(tasks.values()), runtime)
+        save_plan(out, plan)
+        print("\n".join([summary.headline(plan, standings), *_left_alone(plan, standings, queue)]))
+
+        reports = [j for j in queue.of_study(plan.name) if j.live and j.array.stage == "report"]
+        digest = _report_digest(plan, analysis)
+        if not tasks and any(digest in job.array.gives["report"] for job in reports):
+            print("Nothing to submit: all that is missing is in the queue.")
+            return True
+        awaited = bool(batches[-1].after)
+        if awaited:
+            _send_all(batches, plan, runtime, site, analysis)
+            print(_receipt(batches, plan, out, site))
+        _cancel(reports, out)  # they would report on an earlier plan, or too soon
+        return awaited
+
+
+def cancel(study: str, out: Path) -> str:
+    """Cancel every job that the study has submitted, whatever its grid was then."""
+    if not has_submitted(out, study):
+        return f"Study {study} has submitted no jobs under {out}."
+    with _one_submitter(out):
+        queue = read_queue(out)
+        if queue.error:
+            raise Refusal(f"SLURM cannot be asked: {queue.error}. Nothing was cancelled.")
+        live = [job for job in queue.of_study(study) if job.live]
+        _cancel(live, out)
+        # Until a job has left the queue, its runs would not be submitted again.
+        deadline = time.monotonic() + LEAVING_SECONDS
+        while left := sum(job.live for job in read_queue(out).of_study(study)):
+            if time.monotonic() > deadline:
+                return f"Cancelled {len(live):,} jobs of study {study}; {left:,} are still ending."
+            time.sleep(2)
+    return f"Cancelled {len(live):,} jobs of study {study}. What they stored is kept."
+
+
+def _cancel(live: Sequence[Job], out: Path) -> None:
+    arrays = {job.array_id: job.array for job in live}
+    if arrays:
+        # The newest first, or the end of a training would start the jobs that wait for it.
+        commands.call("scancel", "--quiet", *sorted(arrays, key=int, reverse=True), seconds=120)
+    for array in arrays.values():
+        dataclasses.replace(array, cancelled=True).save(out)
+
+
+def _send_all(
+    batches: list[Batch], plan: Plan, runtime: Runtime, site: Slurm, analysis: AnalysisSettings
+) -> None:
+    """All or nothing, so that the next try is free to pack the runs another way."""
+    out, keys = runtime.out, set()
+    try:
+        for batch in batches:
+            array = record(batch, plan, analysis)
+            array.save(out)
+            keys.add(array.key)
+            bodies: list[Callable[[], None]] = [jobs.Report(plan, out, analysis)]
+            if batch.stage != "report":
+                # Left at auto, a job whose GPU is broken would train on the CPU for weeks.
+                own = dataclasses.replace(runtime, device="cuda") if batch.request.has_gpu else None
+                settings = own or runtime, site.warning_seconds, site.max_stalls
+                bodies = [jobs.Work(batch.stage, pack, *settings) for pack in batch.packs]
+            batch.id = sending.send(batch, bodies, array.name, array.folder(out), site)
+            dataclasses.replace(array, id=batch.id).save(out)
+    except BaseException:
+        with suppress(Refusal, OSError):
+            _cancel(
+                [job for job in read_queue(out).jobs if job.live and job.array.key in keys], out
+            )
+        raise
+
+
+def record(batch: Batch, plan: Plan, analysis: AnalysisSettings) -> Array:
+    gives = {}
+    if batch.stage == "measure":
+        gives = {task.id: wanted(task) for pack in batch.packs for task in pack}
+    elif batch.stage == "report":
+        gives = {"report": (_report_digest(plan, analysis),)}
+    key = f"{time.strftime('%Y%m%d-%H%M%S')}-{batch.stage}-{uuid.uuid4().hex[:8]}"
+    packs = tuple(tuple(task.id for task in pack) for pack in batch.packs)
+    return Array(plan.name, key, batch.stage, packs, gives, os.getuid(), time.time())
+
+
+def _report_digest(plan: Plan, analysis: AnalysisSettings) -> str:
+    return fingerprint([plan.cells, [wanted(task) for task in plan.tasks], analysis])
+
+
+def _left_alone(plan: Plan, standings: Sequence[Standing], queue: Queue) -> Iterator[str]:
+    yield from summary.damaged(standings)
+    yield from summary.strays(plan, queue)
+    busy = [s for s in standings if s.state == "running" and not queue.live(s.id, s.stage or "")]
+    if busy:
+        yield (
+            f"{len(busy):,} runs are in the hands of a process that no study submitted. "
+            "Run this again when it has ended."
+        )
+
+
+def _receipt(batches: list[Batch], plan: Plan, out: Path, site: Slurm) -> str:
+    count = Counter(batch.stage for batch in batches for _ in batch.packs)
+    runs = Counter(batch.stage for batch in batches for pack in batch.packs for _ in pack)
+    lines = [
+        f"Submitted {count['train']:,} jobs to train {runs['train']:,} runs, {count['measure']:,} "
+        f"to measure {runs['measure']:,}, and 1 for the report. You may log out.",
+        f"Progress: {summary.status_command(plan.name, out)}",
+        f"Report, at the end: {out / 'reports' / plan.name / 'index.html'}",
+    ]
+    if site.hold:
+        ids = ",".join(batch.id for batch in batches)
+        lines.append(f"The jobs are held. Start them with: scontrol release {ids}")
+    return "\n".join(lines)
+
+
+@contextmanager
+def _one_submitter(out: Path) -> Iterator[None]:
+    """One lock for all studies, since they may share runs."""
+    (out / "studies").mkdir(parents=True, exist_ok=True)
+    lock = FileLock(out / "studies" / ".lock")
+    try:
+        lock.acquire(timeout=1)
+    except Timeout:
+        print("Another command is submitting or cancelling; waiting for it.", flush=True)
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
