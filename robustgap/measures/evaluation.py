@@ -14,11 +14,11 @@ from robustgap.config.component import Component
 from robustgap.config.location import CONF
 from robustgap.config.measuring import ERRORS, Sampling
 from robustgap.config.recipe import Attack
-from robustgap.errors import Refusal, suggest
+from robustgap.errors import Refusal, one_line, suggest
 from robustgap.measures import autoattack, error_rates
 from robustgap.measures.inputs import as_images
 from robustgap.measures.probe import Probe
-from robustgap.measures.running import compute, describe
+from robustgap.measures.running import compute
 from robustgap.store.values import Value, Values
 
 COLUMNS = {ERRORS: error_rates.COLUMNS, "gap_autoattack": autoattack.COLUMNS}
@@ -83,8 +83,8 @@ def evaluate(
     records: Values = {}
     for name, result in compute(probe, chosen):
         if isinstance(result, Exception):
-            log.warning("%s failed: %s", name, describe(result))
-            result = dict.fromkeys(COLUMNS.get(name, [name]), Value.absent(describe(result)))
+            log.warning("%s failed: %s", name, one_line(result))
+            result = dict.fromkeys(COLUMNS.get(name, [name]), Value.absent(one_line(result)))
         records.update(result)
     return Evaluation(records)
 

@@ -123,7 +123,7 @@ def _unwrapped(model: nn.Module) -> nn.Module:
     """Without the wrappers of torch.compile and data parallelism, which add no parameters."""
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return _unwrapped(model.module)
-    compiled = model._modules.get("_orig_mod")
+    compiled = getattr(model, "_orig_mod", None)
     return model if compiled is None else _unwrapped(compiled)
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from robustgap.config.component import Component
 from robustgap.config.measuring import Measuring
-from robustgap.errors import Refusal
+from robustgap.errors import Refusal, one_line
 from robustgap.measures.numerics import ZERO_SHARE, Undefined, mean
 from robustgap.measures.probe import Probe
 from robustgap.models.fusion import duplicate
@@ -64,15 +64,10 @@ def measure_missing(
         first = next(iter(failures.values()))
         kind = Refusal if all(isinstance(e, Refusal) for e in failures.values()) else RuntimeError
         raise kind(
-            f"{', '.join(failures)} failed: {describe(first)}\n"
+            f"{', '.join(failures)} failed: {one_line(first)}\n"
             "The other measures are stored, and the same command retries only what failed."
         ) from first
     return names
-
-
-def describe(error: Exception) -> str:
-    cause = str(error).partition("\n")[0]
-    return cause if isinstance(error, Refusal) else f"{type(error).__name__}: {cause}"
 
 
 def _take(probe: Probe, name: str, measure: Component) -> Values:

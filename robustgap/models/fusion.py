@@ -25,6 +25,7 @@ class _Tracer(fx.Tracer):
         return isinstance(module, (*LAYERS, _BatchNorm)) or super().is_leaf_module(module, name)
 
 
+@torch.no_grad()  # a TorchScript copy would otherwise stay tied to the original
 def duplicate(model: nn.Module) -> nn.Module:
     """A deep copy, even of a model that holds computed tensors, which `deepcopy` refuses."""
     computed = {
