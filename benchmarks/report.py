@@ -2,6 +2,7 @@
 
     python benchmarks/report.py            # 1,344 and 13,440 rows
     python benchmarks/report.py 48 --keep outputs/synthetic
+    python benchmarks/report.py --coverage  # instead: how often the intervals hold the truth
 
 Each size runs in a process of its own, so that the peak memory is that size's.
 """
@@ -21,9 +22,9 @@ import pandas as pd
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from robustgap.analysis import write_report  # noqa: E402
-from robustgap.analysis.columns import FACTORS  # noqa: E402
-from robustgap.analysis.context import Study  # noqa: E402
+from robustgap.analysis import psi, total_tau, write_report
+from robustgap.analysis.columns import FACTORS
+from robustgap.analysis.context import Study
 
 PLAIN = "num_params path_norm log_prod_of_spec log_prod_of_fro euclid_init_norm"
 PLAIN += " boundary_thickness kl_divergence local_lip average_flat"
@@ -94,13 +95,41 @@ def measure(rows: int, folder: Path) -> str:
     return f"{rows:>6,} rows: {wall:6.1f} s wall, {cpu:6.1f} s CPU, {peak:5.0f} MiB at peak"
 
 
-if __name__ == "__main__":
+def coverage(runs: int, rho: float, studies: int = 500) -> str:
+    """A measure and a gap are normal with correlation rho, so every tau is 2 asin(rho) / pi."""
+    rng, run = np.random.default_rng(runs), np.repeat(np.arange(runs), 2)
+    design = {"run_id": run, "model": run % 3, "early_stop": [0, 1] * runs, "seed": run // 3}
+    truth, hits = 2 * np.arcsin(rho) / np.pi, []
+    for _ in range(studies):
+        # The two checkpoints of a run share 80% of their variance.
+        shared, own = rng.normal(size=(2, runs))[:, run], rng.normal(size=(2, 2 * runs))
+        gap, other = 0.8**0.5 * shared + 0.2**0.5 * own
+        table = pd.DataFrame(design | {"gap": gap, "m": rho * gap + (1 - rho**2) ** 0.5 * other})
+        found = pd.concat([total_tau(table), psi(table)])
+        hits.append((found["ci_low"] <= truth) & (truth <= found["ci_high"]))
+    total, three, two = np.mean(hits, axis=0)
+    return (
+        f"{runs:>3} runs, tau {truth:.2f}: total {total:.1%}, psi of 3 levels {three:.1%}, "
+        f"psi of 2 levels {two:.1%}"
+    )
+
+
+def main() -> None:
     parser = argparse.ArgumentParser(description="Time the report on a synthetic study.")
     parser.add_argument("rows", nargs="*", type=int, default=[1344, 13440])
     parser.add_argument("--keep", type=Path, help="a folder to leave the reports in")
+    parser.add_argument("--coverage", action="store_true")
     options = parser.parse_args()
+    if options.coverage:
+        for runs, rho in itertools.product((24, 150), (0.5, 0.9)):
+            print(coverage(runs, rho), flush=True)
+        return
     with tempfile.TemporaryDirectory() as scratch:
         for rows in options.rows:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
                 folder = (options.keep or Path(scratch)) / str(rows)
                 print(pool.submit(measure, rows, folder).result(), flush=True)
+
+
+if __name__ == "__main__":
+    main()

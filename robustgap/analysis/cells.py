@@ -18,6 +18,9 @@ _NO_NUMBER |= {"#div/0!", "#value!", "#num!", "#ref!", "#nv"}
 _TRUTH = {"true": True, "false": False, "wahr": True, "falsch": False, "vrai": True, "faux": False}
 _FORMULA = re.compile(r"'*\s*[=+\-@\t\r]")
 _PLAIN = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)", re.I | re.A)
+_TYPED = str.maketrans({"−": "-", "∞": "inf"}) | str.maketrans(
+    "０１２３４５６７８９．", "0123456789."
+)
 _GROUPING = " \u00a0\u202f\u2009'’"
 
 
@@ -31,7 +34,7 @@ _STYLES = {".": _pattern(".", ","), ",": _pattern(",", ".")}
 
 
 def _bare(cell: str) -> str:
-    return cell.replace("−", "-").replace("∞", "inf").removesuffix("%").rstrip()
+    return cell.translate(_TYPED).removesuffix("%").rstrip()
 
 
 def is_number(cell: str) -> bool:

@@ -23,10 +23,15 @@ class Findings:
     def models(self) -> Models:
         return self.rows.about(self.rows.target)
 
+    @property
+    def has_second(self) -> bool:
+        target = self.rows.settings.second_target
+        return self.rows.has(target) and target != self.rows.target
+
     def second(self) -> Models:
         """The models, to be analysed for the second target."""
         target = self.rows.settings.second_target
-        if target is None or not self.rows.has(target) or target == self.rows.target:
+        if target is None or not self.has_second:
             raise Unsupported("The table has no second target. second_target= names one.")
         return self.rows.about(target)
 

@@ -103,15 +103,15 @@ def _compare(column: pd.Series, sign: str, value: str) -> pd.Series:
         return compare(words, "").astype("boolean")
     numbers = pd.Series([number(word) for word in words], index=column.index, dtype="Float64")
     if (numbers.notna() | (words == "")).all():
-        if number(value) is None:
+        if (bound := number(value)) is None:
             raise Refusal(f"where: '{column.name}' holds numbers, but '{value}' is not one.")
-        return compare(numbers, number(value))
+        return compare(numbers, bound)
     if not equality:
         raise Refusal(f"where: '{column.name}' holds text, so compare it with == or !=.")
-    if sign == "!=" and value.casefold() not in set(words.str.casefold()):
-        # Otherwise a slip of the pen would keep the very rows that were meant to go.
-        if (hint := suggest(value, set(words) - {""})).startswith("Did"):
-            raise Refusal(f"where: no row has {column.name} '{value}'. {hint}")
+    absent, hint = value.casefold() not in set(words.str.casefold()), suggest(value, set(words))
+    # A slip of the pen would keep the very rows that were meant to go.
+    if sign == "!=" and absent and hint.startswith("Did"):
+        raise Refusal(f"where: no row has {column.name} '{value}'. {hint}")
     return compare(words.str.casefold(), value.casefold()).astype("boolean")
 
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.stats import binom
 
 from robustgap import analysis
 from robustgap.analysis.stats.regression import deal
@@ -52,7 +53,6 @@ def coverage(function, truth, *, runs, rho, studies=300, **options):
 
 
 # For normal variables with correlation rho, tau is 2 asin(rho) / pi: a third at rho = 0.5.
-# Resampling rows instead of runs would cover about 85% of the time in these studies.
 def test_total_tau_intervals_cover_the_truth_about_95_percent_of_the_time():
     assert 0.92 <= coverage(analysis.total_tau, 1 / 3, runs=24, rho=0.5, factors=[]) <= 0.985
 
@@ -60,6 +60,16 @@ def test_total_tau_intervals_cover_the_truth_about_95_percent_of_the_time():
 def test_psi_intervals_cover_the_truth_about_95_percent_of_the_time():
     options = {"runs": 36, "rho": 0.5, "studies": 200, "factors": ["width", "early_stop"]}
     assert 0.91 <= coverage(analysis.psi, 1 / 3, **options) <= 0.985
+
+
+def test_psi_intervals_cover_a_two_level_factor_near_the_bound():
+    # Each of 24 pairs agrees with probability 0.85. Summing over every outcome gives the exact
+    # coverage.
+    pairs = pd.DataFrame({"seed": np.repeat(range(24), 2), "aug": [0, 1] * 24, "gap": [0, 1] * 24})
+    outcomes = {f"m{k}": pairs.gap * np.where(pairs.seed < k, 1, -1) for k in range(25)}
+    psi = analysis.psi(pairs.assign(**outcomes), factors=["aug"])
+    covered = (psi["ci_low"] <= 0.7) & (psi["ci_high"] >= 0.7)
+    assert 0.94 < binom.pmf(range(25), 24, 0.85) @ covered < 0.995
 
 
 def test_copying_each_runs_row_does_not_narrow_the_intervals(study_table):

@@ -4,14 +4,13 @@ import csv
 import re
 import shutil
 import subprocess
-import sys
 from dataclasses import replace
 from html import unescape
 
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import ROOT, skip_or_fail
+from helpers import skip_or_fail
 from scipy.stats import kendalltau
 
 from robustgap.analysis import read_table, write_report
@@ -99,7 +98,7 @@ def test_captions_state_n_the_attack_the_checkpoint_rule_and_the_tau_variant(rep
 def test_correlations_cover_both_targets_with_and_without_the_condition(report):
     folder, table, _ = report
     stored = read_table(folder / "correlations.csv")
-    assert list(stored)[:8] == "measure statistic factor value std n ci_low ci_high".split()
+    assert " ".join(stored.columns[:8]) == "measure statistic factor value std n ci_low ci_high"
     robust = table[table.average_ce_pgd <= 1.5]
     for target in ("gap", "test_robust_acc"):
         for condition, rows in (("all", table), ("average_ce_pgd <= 1.5", robust)):

@@ -23,6 +23,8 @@ def summary(findings: Findings) -> Iterator[Block]:
     yield _headline(findings, total)
     if shortfall := inventory.shortfall(findings):
         yield f"{shortfall} See “Runs and data” below."
+    caveats = findings.study.caveats if findings.study else {}
+    yield from (f"Note on {label(m)}: {caveats[m]}." for m in total.index[:3] if m in caveats)
     tested = total[total["ci_low"].notna()]
     if len(tested) > 1:
         yield (

@@ -55,7 +55,7 @@ def one_added(findings: Findings) -> Iterator[Block]:
     fits, base = _fits(findings, models), regression.baseline(models)
     fitted = fits[fits["r2"].notna()]
     best = fitted.index[0]
-    if base in fitted.index and best != base:
+    if base and base in fitted.index and best != base:
         yield (
             f"Among robust models, {label(base)} alone explains {models.target} with R² = "
             f"{fixed(fits['r2'][base])}. Adding {label(best)} gives the highest R², "
@@ -100,7 +100,7 @@ def _error_figure(findings: Findings, models: Models, fits: pd.DataFrame) -> Fig
         left.set(xlabel=x_title, title="mean and quartiles", xlim=(0, None))
         best = [measure for measure in names if measure != base][:3]
         curves = {m: (("+ " if base else "") + label(m), COLORS[i]) for i, m in enumerate(best)}
-        if base in fits.index:
+        if base and base in fits.index:
             left.axvline(fits["error_mean"][base], color=GREY, linewidth=0.6)
             curves = {base: (f"{label(base)} alone", GREY), **curves}
         lines = {name: right.ecdf(fits["errors"][m], color=c) for m, (name, c) in curves.items()}
@@ -110,7 +110,7 @@ def _error_figure(findings: Findings, models: Models, fits: pd.DataFrame) -> Fig
     caption = (
         f"Absolute errors of least squares of {_formula(models)}. Left: the mean, on a line from "
         "the first to the third quartile. Right: the cumulative distribution for the best three. "
-        + (f"Grey is {label(base)} alone. " if base in fits.index else "")
+        + (f"Grey is {label(base)} alone. " if base and base in fits.index else "")
         + findings.facts(models, tau=False)
     )
     height = max(2.4, 1.1 + 0.135 * len(names))
@@ -144,7 +144,7 @@ def selected(findings: Findings) -> Iterator[Block]:
 
 
 def second_target(findings: Findings) -> Iterator[Block]:
-    rows, target = findings.rows, findings.rows.settings.second_target
-    if rows.has(target) and target != rows.target:
+    if findings.has_second:
         models = regression.sample(findings.second())
-        yield _r2_table(findings, models, "regression_second_target", f"Regressions for {target}")
+        folded = f"Regressions for {models.target}"
+        yield _r2_table(findings, models, "regression_second_target", folded)

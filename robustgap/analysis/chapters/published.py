@@ -90,6 +90,8 @@ def comparison(findings: Findings) -> Iterator[Block]:
         plots.legend(figure, handles)
 
     facts = f"{status} Here: {findings.facts(findings.models)}"
+    if "tau_gap_robust_models" in ours:
+        facts += f" Robust models here: {len(findings.rows.about('gap').robust()):,}."
     credit = "Kim et al., Fantastic Robustness Measures (NeurIPS 2023), tables 8, 10, 12 and 15."
     if taus:
         caption = f"Total τ here and as published by {credit} {facts}"

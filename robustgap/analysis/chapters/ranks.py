@@ -1,6 +1,7 @@
 """Psi, pi and total tau: for both targets, among all models and among the robust ones."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from robustgap.analysis import plots
 from robustgap.analysis.chapters import common
@@ -60,11 +61,10 @@ def second_target(findings: Findings) -> Iterator[Block]:
 def second_target_among_robust(findings: Findings) -> Iterator[Block]:
     rows, settings = findings.rows, findings.rows.settings
     # Other parts of the report have already said which of the two is lacking.
-    if rows.has(settings.baseline) and rows.has(settings.second_target):
-        if settings.second_target != rows.target:
-            robust = findings.second().robust()
-            common.require_values(findings.total(robust), "τ", robust)
-            yield from _factor_tables(findings, robust, "_second_target_robust", ("psi", "pi"))
+    if rows.has(settings.baseline) and findings.has_second:
+        robust = findings.second().robust()
+        common.require_values(findings.total(robust), "τ", robust)
+        yield from _factor_tables(findings, robust, "_second_target_robust", ("psi", "pi"))
 
 
 def _side_by_side(
@@ -104,8 +104,8 @@ def _factor_tables(
         for factor in models.varied:
             part = frame[frame["factor"] == factor].set_index("measure").loc[total.index]
             value, std, n, low, high = (list(part[key]) for key in correlation.COLUMNS[3:])
-            bounds = (low, high) if kind == "psi" else (None, None)
-            columns.append(Column(factor, value, 2, std, *bounds, n=n, scale=(0, 1)))
+            column = Column(factor, value, 2, std, n=n, scale=(0, 1))
+            columns.append(replace(column, low=low, high=high) if kind == "psi" else column)
         columns.append(Column("total τ", list(total["value"]), 2, scale=(0, 1)))
         used = frame.loc[frame["n"] > 0, "n"]
         span = f"{used.min():,}" + (f" to {used.max():,}" if used.max() > used.min() else "")

@@ -2,6 +2,8 @@
 
 import io
 import warnings
+from functools import cache
+from tempfile import TemporaryDirectory
 
 from robustgap.analysis.page.sections import Figure
 
@@ -33,6 +35,32 @@ _STYLE = {
 }
 
 
+_FONT = "DejaVu Sans"
+_SMALL_FONT = "robustgap subset"
+
+
+@cache
+def _register_small_font() -> TemporaryDirectory[str]:
+    """Cut matplotlib's font down to the usual letters, in a folder that lasts as the process does.
+
+    Each PDF parses its whole font to embed a part, which would be a third of a figure's time.
+    """
+    from fontTools import subset
+    from matplotlib import font_manager
+
+    options = subset.Options(layout_features=[], hinting=False, name_IDs=["*"], notdef_outline=True)
+    options.drop_tables += ["GPOS", "GSUB", "GDEF", "MATH", "FFTM"]
+    font = subset.load_font(font_manager.findfont(_FONT), options)
+    subsetter = subset.Subsetter(options)
+    subsetter.populate(unicodes=range(32, 127), text="τψπσ≤−–…²₁₀")
+    subsetter.subset(font)
+    folder = TemporaryDirectory()
+    path = f"{folder.name}/subset.ttf"
+    subset.save_font(font, path, options)
+    font_manager.fontManager.ttflist.append(font_manager.FontEntry(fname=path, name=_SMALL_FONT))
+    return folder
+
+
 def render(figure: Figure) -> dict[str, bytes]:
     """The figure's files by suffix. The same figure always gives the same bytes."""
     # Imported late: matplotlib takes a second, and the statistics do not need it.
@@ -40,7 +68,9 @@ def render(figure: Figure) -> dict[str, bytes]:
     import matplotlib.style
     from matplotlib.backends.backend_agg import FigureCanvasAgg
 
-    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+    _register_small_font()
+    fonts = {"font.family": [_SMALL_FONT, _FONT]}
+    with matplotlib.style.context(["default", _STYLE, fonts]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
         canvas = matplotlib.figure.Figure(figsize=figure.size, dpi=200, layout="constrained")
         FigureCanvasAgg(canvas)

@@ -99,9 +99,9 @@ def _latex_letter(letter: str) -> str:
         return _LATEX[letter]
     if greek := _GREEK.fullmatch(unicodedata.name(letter, "")):
         return f"$\\{greek[1].lower().replace('lamda', 'lambda')}$"
-    base, *accents = unicodedata.normalize("NFD", letter)
+    parts = unicodedata.normalize("NFD", letter)
     # pdflatex stops at a letter that its default fonts lack, so name those by code point.
-    known = base.isascii() and "\u0328" not in accents and ord(letter) < 0x180
+    known = parts[0].isascii() and "\u0328" not in parts and ord(letter) < 0x180
     return (
         letter if known and letter.isprintable() or letter in "ßøØæÆłŁ" else f"U+{ord(letter):04X}"
     )

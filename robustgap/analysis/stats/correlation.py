@@ -30,8 +30,7 @@ def _weights(models: Models) -> np.ndarray:
 
 
 def _estimate(taus: np.ndarray, runs: np.ndarray) -> dict[str, float]:
-    clusters = len(np.unique(runs))
-    low, high = bootstrap.interval(taus[0], taus[1:], clusters, trials=clusters // 2)
+    low, high = bootstrap.percentile_interval(taus[0], taus[1:], len(np.unique(runs)))
     return {"value": taus[0], "n": len(runs), "ci_low": low, "ci_high": high}
 
 
@@ -134,7 +133,8 @@ def psi(models: Models) -> pd.DataFrame:
         cluster = _clusters(group, models.runs[place])
         draws: dict[int, np.ndarray] = {}
         for measure, taus in _taus(models, place, group):
-            row = {"measure": measure, "statistic": "psi", "factor": factor, **_spread(taus)}
+            row: dict[str, Any] = {"measure": measure, "statistic": "psi", "factor": factor}
+            row |= _spread(taus)
             used = ~np.isnan(taus)
             if used.any():
                 member = np.unique(cluster[used], return_inverse=True)[1]
@@ -144,7 +144,7 @@ def psi(models: Models) -> pd.DataFrame:
                     draws[n] = bootstrap.draws(n, models.settings).astype(float)
                 # einsum adds in a fixed order; BLAS would vary with the number of threads.
                 top, bottom = (np.einsum("i,ij->j", v, draws[n]) for v in (sums, sizes * 1.0))
-                low, high = bootstrap.interval(taus[used].mean(), top / bottom, n, trials=n)
+                low, high = bootstrap.score_interval(row["value"], top / bottom, n)
                 row |= {"ci_low": low, "ci_high": high}
             rows.append(row)
     return tidy(rows)
