@@ -52,6 +52,7 @@ def evaluate(
     settings: Mapping[str, Mapping[str, Any]] | None = None,
     batch_size: int = 256,
     device: str | torch.device | None = None,
+    precision: str = "fp32",
 ) -> Evaluation:
     """The errors, the robust generalization gap and the measures of `model`.
 
@@ -59,7 +60,8 @@ def evaluate(
     pair `(images, labels)`, a torch dataset or a loader, without augmentation. `measures` lists
     names (default: the 27 of Kim et al.), and `settings` changes their parameters, as in
     `{"local_dispersion": {"sigma": 0.005}}`. `init` is the state dict from before training.
-    The work runs on `device`, by default the model's.
+    The work runs on `device`, by default the model's. `precision="bf16"` lets attacks find
+    their directions in bfloat16.
     """
     if not isinstance(model, nn.Module):
         raise Refusal(f"model must be a torch.nn.Module, not a {type(model).__name__}.")
@@ -73,13 +75,16 @@ def evaluate(
         checks.whole("seed", seed, least=0),
     )
     batch_size = checks.whole("batch_size", batch_size)
+    precision = checks.choice("precision", precision, ("fp32", "bf16"))
     if device is None:
         device = next(chain(model.parameters(), model.buffers()), torch.empty(0)).device
     with torch.inference_mode(False):
         splits = as_images(train, "train", device), as_images(test, "test", device)
     if splits[0].shape != splits[1].shape:
         raise Refusal(f"train has {splits[0].shape} images and test {splits[1].shape}. Match them.")
-    probe = Probe(model, *splits, attack, sampling, init=init, batch_size=batch_size)
+    probe = Probe(
+        model, *splits, attack, sampling, init=init, batch_size=batch_size, precision=precision
+    )
     records: Values = {}
     for name, result in compute(probe, chosen):
         if isinstance(result, Exception):

@@ -155,7 +155,8 @@ def _measure(
 
 def _parts(run: Run, measuring: Measuring, init: State | None) -> list[tuple[Path, Measuring]]:
     """What may read the initial weights is stored apart, so that adding them redoes only that."""
-    plain, reading_init = {}, {}
+    plain: dict[str, Component] = {}
+    reading_init: dict[str, Component] = {}
     for name, measure in measuring.measures.items():
         reads = not measure.built_in or measure.target.endswith(".euclid_init_norm")
         (reading_init if reads else plain)[name] = measure

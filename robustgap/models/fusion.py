@@ -50,8 +50,9 @@ def fold_pairs(model: nn.Module) -> list[tuple[str, str]]:
     return [pair for pair in pairs if all(_is_stock(model.get_submodule(name)) for name in pair)]
 
 
-def folded(layer: Layer, bn: _BatchNorm) -> tuple[Tensor, Tensor]:
+def folded(layer: nn.Module, bn: nn.Module) -> tuple[Tensor, Tensor]:
     """The weight and bias of one layer that computes `bn(layer(x))` in eval mode."""
+    assert isinstance(layer, LAYERS) and isinstance(bn, _BatchNorm)
     assert bn.running_mean is not None and bn.running_var is not None
     scale = (bn.running_var + bn.eps).rsqrt()
     if bn.weight is not None:

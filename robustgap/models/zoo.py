@@ -1,19 +1,23 @@
 """RobustBench's models, by name. They take images in [0, 1]."""
 
+import sys
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 from torch import nn
 
 from robustgap.errors import Refusal, one_line, suggest
 
-DATASETS = {((3, 32, 32), 10): "cifar10", ((3, 32, 32), 100): "cifar100"}
+DATASETS = {10: "cifar10", 100: "cifar100"}  # by their classes
 
 
 def load(name: str, shape: tuple[int, ...], classes: int, norm: str, folder: Path) -> nn.Module:
     """RobustBench downloads the weights into `folder`, unless they are there."""
-    if (shape, classes) not in DATASETS:
+    if shape != (3, 32, 32) or classes not in DATASETS:
         raise Refusal("RobustBench models need dataset=cifar10 or cifar100, or an .npz of either.")
     try:
+        _supply_autoattack()
         from robustbench import load_model
         from robustbench.model_zoo import model_dicts
         from robustbench.model_zoo.enums import BenchmarkDataset, ThreatModel
@@ -21,7 +25,7 @@ def load(name: str, shape: tuple[int, ...], classes: int, norm: str, folder: Pat
         raise Refusal(
             f"robustbench=NAME needs the package ({error}): pip install 'robustgap[robustbench]'."
         ) from None
-    dataset, threat = DATASETS[shape, classes], "Linf" if norm == "linf" else "L2"
+    dataset, threat = DATASETS[classes], "Linf" if norm == "linf" else "L2"
     known = model_dicts[BenchmarkDataset(dataset)].get(ThreatModel(threat), {})
     if name not in known:
         raise Refusal(
@@ -34,3 +38,10 @@ def load(name: str, shape: tuple[int, ...], classes: int, norm: str, folder: Pat
             f"RobustBench could not load {name} ({one_line(error)}). Download its weights to "
             f"{folder / dataset / threat / name}.pt and run this again."
         ) from None
+
+
+def _supply_autoattack() -> None:
+    """RobustBench 1.1.1 requires `pyautoattack`, but imports it by its former name."""
+    if find_spec("autoattack") is None:
+        sys.modules["autoattack"] = import_module("pyautoattack")
+        sys.modules["autoattack.state"] = import_module("pyautoattack.state")

@@ -6,6 +6,7 @@ import logging
 import math
 import sys
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -162,11 +163,14 @@ def test_robustbench_says_what_it_lacks(tmp_path, monkeypatch):
 
 
 def test_a_robustbench_model_loads_from_its_folder(tmp_path):
-    model_zoo = pytest.importorskip("robustbench.model_zoo.cifar10", reason="an optional extra")
+    if find_spec("robustbench") is None:
+        pytest.skip("needs the robustbench extra")
+    with pytest.raises(Refusal, match="Did you mean 'Wong2020Fast'"):
+        zoo.load("wong2020fst", (3, 32, 32), 10, "linf", tmp_path)
+    from robustbench.model_zoo import cifar10
+
     torch.manual_seed(0)
-    model, x = model_zoo.linf["Wong2020Fast"]["model"]().eval(), torch.rand(1, 3, 32, 32)
+    model, x = cifar10.linf["Wong2020Fast"]["model"]().eval(), torch.rand(1, 3, 32, 32)
     (tmp_path / "cifar10" / "Linf").mkdir(parents=True)
     torch.save(model.state_dict(), tmp_path / "cifar10" / "Linf" / "Wong2020Fast.pt")
     assert torch.equal(zoo.load("Wong2020Fast", (3, 32, 32), 10, "linf", tmp_path)(x), model(x))
-    with pytest.raises(Refusal, match="Did you mean 'Wong2020Fast'"):
-        zoo.load("wong2020fst", (3, 32, 32), 10, "linf", tmp_path)
