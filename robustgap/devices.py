@@ -28,6 +28,8 @@ def activate(runtime: Runtime) -> torch.device:
             f"device={runtime.device} was asked for, but PyTorch sees "
             f"{torch.cuda.device_count()} GPUs here. Use device=cpu, or a machine with that GPU."
         )
+    if device.type == "cuda" and device.index is not None:
+        torch.cuda.set_device(device)  # or each worker would also take memory on the first GPU
     return device
 
 

@@ -19,12 +19,11 @@ def prepare(composed: Composed) -> None:
     if composed.choices["study"]:
         recipes = (task.recipe for task in grid.expand(composed).tasks)
         sources = list(dict.fromkeys((recipe.dataset, recipe.extra_data) for recipe in recipes))
-    printed = set()
+    covered = {dataset for dataset, extra in sources if extra}  # prepared along with their extra
     for dataset, extra in sources:
-        for line in preparing.prepare(dataset, extra, reading.runtime(settings).data_dir):
-            if line not in printed:
-                printed.add(line)
-                print(line, flush=True)
+        if extra or dataset not in covered:
+            lines = preparing.prepare(dataset, extra, reading.runtime(settings).data_dir)
+            print("\n".join(lines), flush=True)
 
 
 def main() -> None:

@@ -1,3 +1,5 @@
+import dataclasses
+import functools
 import os
 import subprocess
 import sys
@@ -45,3 +47,46 @@ def refused(verb, *args, cwd, env=None):
     assert "Traceback" not in output
     assert 1 <= len(output.strip().splitlines()) <= 4, output
     return output
+
+
+def composed(*args, verb="train"):
+    """The settings that a command would see, in this process."""
+    import hydra
+
+    from robustgap.config import arguments, composing, location
+
+    with hydra.initialize_config_dir(str(location.CONF), version_base="1.3"):
+        return composing.compose(verb, arguments.normalize(args))
+
+
+def planned(*args):
+    """The plan that `robustgap study ARGS` would follow."""
+    import hydra
+
+    from robustgap.config import arguments, composing, grid, location
+
+    with hydra.initialize_config_dir(str(location.CONF), version_base="1.3"):
+        return grid.expand(composing.compose("study", arguments.normalize(args)))
+
+
+TINY = (
+    *("dataset=digits", "dataset.train_size=96", "dataset.val_size=32", "dataset.test_size=32"),
+    *("epochs=3", "steps=2", "batch_size=32", "measures=basic", "device=cpu", "threads=1"),
+)
+"""Overrides for a run that takes a fraction of a second."""
+
+
+@functools.cache
+def _tiny(args):
+    from robustgap.config import grid, reading
+
+    settings = composed(*TINY, *args)
+    return grid.single_task(settings), reading.runtime(settings.settings)
+
+
+def tiny(out, *args):
+    """A quick task, its runtime and its run folder."""
+    from robustgap.store.run import Run
+
+    task, runtime = _tiny(args)
+    return task, dataclasses.replace(runtime, out=out), Run.at(out, task.id)

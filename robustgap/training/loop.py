@@ -15,7 +15,7 @@ from robustgap.config.runtime import Runtime
 from robustgap.data.loading import Data
 from robustgap.store.provenance import provenance
 from robustgap.store.run import STATE, Result, Run
-from robustgap.training import monitoring, snapshots
+from robustgap.training import board, compiling, monitoring, snapshots
 from robustgap.training.batches import epoch_batches
 from robustgap.training.setup import new_network
 from robustgap.training.step import Step
@@ -35,21 +35,25 @@ def train(
     step = Step(model, recipe, record["precision_used"], data.train.batch(slice(0, 2))[0])
     history = snapshots.restore(run, recipe, model, step.descent)
     start = {"epoch": len(history), "device": devices.describe(device), **provenance()}
+    if runtime.compile:
+        start |= compiling.speed_up(step, *next(epoch_batches(data.train, data.extra, recipe, 0)))
     record["starts"].append(start)
     run.save_record(record)
 
-    for epoch in range(len(history) + 1, recipe.epochs + 1):
-        began = time.perf_counter()
-        loss = _train_epoch(step, recipe, data, epoch)
-        train_seconds = time.perf_counter() - began
-        if not math.isfinite(loss) or not _finite(model):
-            break
-        row = {"epoch": epoch, "lr": recipe.lr_at(epoch), "train_loss": loss}
-        row |= monitoring.epoch_errors(model, step.frozen, data, recipe, runtime, epoch)
-        row |= {"train_seconds": train_seconds, "seconds": time.perf_counter() - began}
-        history.append(row)
-        snapshots.commit(run, recipe, model, step.descent, history)
-        on_epoch(row)
+    with board.scalars(run, history, runtime.tensorboard) as log:
+        for epoch in range(len(history) + 1, recipe.epochs + 1):
+            began = time.perf_counter()
+            loss = _train_epoch(step, recipe, data, epoch)
+            train_seconds = time.perf_counter() - began
+            if not math.isfinite(loss) or not _finite(model):
+                break
+            row = {"epoch": epoch, "lr": recipe.lr_at(epoch), "train_loss": loss}
+            row |= monitoring.epoch_errors(model, step.frozen, data, recipe, runtime, epoch)
+            row |= {"train_seconds": train_seconds, "seconds": time.perf_counter() - began}
+            history.append(row)
+            snapshots.commit(run, recipe, model, step.descent, history)
+            log(row)
+            on_epoch(row)
 
     done = len(history) == recipe.epochs
     result = Result(

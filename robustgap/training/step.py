@@ -1,5 +1,7 @@
 """One training step. Nothing in it waits for the device."""
 
+from collections.abc import Callable
+
 from torch import Tensor, nn
 
 from robustgap.attacks import Network
@@ -20,9 +22,10 @@ class Step:
         # The two networks as the step calls them; compiling replaces these.
         self.trained: Network = self._forward
         self.attacked: Network = self.frozen
+        self.replay: Callable[[Tensor, Tensor], Tensor] | None = None  # `backward`, as recorded
 
     def __call__(self, x: Tensor, y: Tensor, lr: float) -> Tensor:
-        loss = self.backward(x, y)
+        loss = (self.replay or self.backward)(x, y)
         self.descent.step(lr)
         return loss
 

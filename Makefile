@@ -1,0 +1,39 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test benchmark gpu
+
+demo: .venv/.installed
+	$(BIN)/robustgap study study=demo
+
+test: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
+	$(BIN)/mypy
+	$(BIN)/pytest --numprocesses=2 --dist=loadgroup
+
+# The baseline's own requirements are years out of date, and its PGD needs none of them.
+benchmark: .venv/.installed-dev
+	$(BIN)/pip install --quiet --no-deps torchattacks==3.5.1
+	$(BIN)/python -m benchmarks.training $(ARGS)
+	$(BIN)/python -m benchmarks.measures
+
+gpu: .venv/.installed-dev
+	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch sees no GPU.")'
+	$(BIN)/pytest tests/test_cuda.py
+	$(MAKE) benchmark
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("robustgap needs Python 3.11 or newer: make PYTHON=python3.11 ...")'
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml | $(BIN)/pip
+	@echo "Installing into .venv. PyTorch is large, so this takes a few minutes, once."
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/.installed-dev: pyproject.toml | $(BIN)/pip
+	@echo "Installing into .venv. PyTorch is large, so this takes a few minutes, once."
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@ .venv/.installed

@@ -1,0 +1,2 @@
+_target_: my_parts.logit_pairing
+weight: 0.5

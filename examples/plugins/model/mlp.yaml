@@ -1,0 +1,2 @@
+_target_: my_parts.mlp
+hidden: 64

@@ -1,0 +1,96 @@
+"""`compile=true`: torch.compile over both networks and, on a GPU, one CUDA graph for a step.
+
+Each is rehearsed before training starts, so a failure costs nothing but the speed. Both serve
+full batches only; an epoch's short last batch runs eagerly.
+"""
+
+import logging
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from robustgap.attacks import Network
+from robustgap.errors import one_line
+from robustgap.training.step import Step
+
+log = logging.getLogger(__name__)
+
+
+def speed_up(step: Step, x: Tensor, y: Tensor) -> dict[str, str]:
+    """Make `step` quicker on batches like this one. Says of each means if it is on, or why not."""
+    means: dict[str, Callable[[Step, Tensor, Tensor], None]] = {"compile": _compile}
+    if x.is_cuda:
+        means["cuda_graph"] = _capture
+    notes = {}
+    for name, apply in means.items():
+        try:
+            with _rehearsal(step):
+                apply(step, x, y)
+            notes[name] = "on"
+        except Exception as error:
+            notes[name] = f"off: {one_line(error)}"
+            log.warning("Training goes on with %s %s", name, notes[name])
+    return notes
+
+
+@contextmanager
+def _rehearsal(step: Step) -> Iterator[None]:
+    """Leave no trace in the model and, after a failure, none in the step."""
+    functions = step.trained, step.attacked
+    state = list(step.model.state_dict().values())
+    saved = [tensor.clone() for tensor in state]
+    try:
+        yield
+    except Exception:
+        step.trained, step.attacked = functions
+        raise
+    finally:
+        step.model.zero_grad()
+        for tensor, before in zip(state, saved, strict=True):
+            tensor.copy_(before)
+
+
+def _compile(step: Step, x: Tensor, y: Tensor) -> None:
+    # On the node's own disk: many jobs compiling into one network folder corrupt it.
+    local = os.environ.get("SLURM_TMPDIR") or tempfile.gettempdir()
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", f"{local}/robustgap-compile-{os.getuid()}")
+    torch.compiler.reset()  # a worker's earlier runs would use up the limit on recompiling
+
+    def for_full_batches(eager: Network) -> Network:
+        compiled = torch.compile(eager, dynamic=False)
+        return lambda images: (compiled if len(images) == len(x) else eager)(images)
+
+    step.trained, step.attacked = for_full_batches(step.trained), for_full_batches(step.attacked)
+    step.backward(x, y)
+
+
+def _capture(step: Step, x: Tensor, y: Tensor) -> None:
+    """Record the attack and the gradient. The update stays outside, as its rate changes."""
+    x, y, graph = x.clone(), y.clone(), torch.cuda.CUDAGraph()
+    with torch.cuda.device(x.device):
+        side = torch.cuda.Stream()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            for _ in range(3):  # lets cuDNN choose its kernels before they are recorded
+                step.backward(x, y)
+                step.model.zero_grad()
+        torch.cuda.current_stream().wait_stream(side)
+        with torch.cuda.graph(graph):
+            loss = step.backward(x, y)
+    gradients = {p: p.grad for p in step.model.parameters()}
+
+    def replay(images: Tensor, labels: Tensor) -> Tensor:
+        if len(images) != len(x):
+            return step.backward(images, labels)
+        x.copy_(images)
+        y.copy_(labels)
+        graph.replay()
+        for parameter, gradient in gradients.items():
+            parameter.grad = gradient
+        return loss.clone()
+
+    step.replay = replay

@@ -1,0 +1,168 @@
+"""The commands as a user runs them."""
+
+import os
+import random
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import pandas as pd
+import pytest
+import torch
+from helpers import ROOT, TINY, refused, run, start, tiny
+
+from robustgap.scheduling import work
+
+STUDY = (*(arg for arg in TINY if "steps" not in arg), "study=demo", "steps=2", "aug=none")
+
+
+def wait_for(condition, process):
+    while not condition():
+        assert process.poll() is None, process.communicate()[0]
+        time.sleep(0.01)
+
+
+def test_a_sweep_trains_once_and_then_says_so(tmp_path):
+    args = (*TINY, "-m", "method=at,trades,mart", "batch_size=32,48", "early_stop=true")
+    first = run("train", *args, cwd=tmp_path)
+    ids = re.findall(r"^run (\w+):", first, re.MULTILINE)
+    assert sorted(ids) == sorted(os.listdir(tmp_path / "outputs/runs")) and len(set(ids)) == 6
+    assert first.count("epoch 3/3") == first.count("  gap ") == 6
+
+    again = run("train", *args, cwd=tmp_path)
+    assert again.count("nothing to train") == 6 and "epoch 1/3" not in again
+    assert re.findall("  gap .*", again) == re.findall("  gap .*", first)
+
+    measured = run("measure", f"run={ids[0]}", "measures=basic", cwd=tmp_path)
+    assert "Computed 8 measures" in measured and "x_grad_norm_pgd" in measured
+    assert "Nothing to compute" in run("measure", *TINY, cwd=tmp_path)
+
+
+@pytest.mark.parametrize(
+    "verb, args, message",
+    [
+        ("train", "method=trdes", "'trades'"),
+        ("train", "epoch=3", "'epochs'"),
+        ("train", "dry_run=true", "another command"),
+        ("train", "lr=[", "lr="),
+        ("train", "dataset=digits -m epochs=1,0", "epochs=0"),
+        ("train", "", "prepare dataset=cifar10"),
+        ("train", "dataset=digits method._target_=nowhere.loss", "--config-dir"),
+        ("measure", "run=123456e78901", "123456e78901"),
+        ("study", "", "study=demo"),
+        ("analyze", "", "table=FILE"),
+    ],
+)
+def test_refusals_are_short_and_come_before_any_work(tmp_path, verb, args, message):
+    assert message in refused(verb, *args.split(), cwd=tmp_path)
+    assert not (tmp_path / "outputs/runs").exists()
+
+
+def test_a_missing_gpu_is_refused(tmp_path):
+    hidden = {"CUDA_VISIBLE_DEVICES": ""}
+    assert "device=cpu" in refused("train", *TINY, "device=cuda", cwd=tmp_path, env=hidden)
+    assert not (tmp_path / "outputs").exists()
+
+
+def test_help_shows_examples_and_imports_no_torch(tmp_path):
+    script = """if True:
+        import sys
+        from robustgap.__main__ import VERBS, main
+        for verb in VERBS:
+            sys.argv = ["robustgap", verb, "--help"]
+            try:
+                main()
+            except SystemExit as end:
+                assert not end.code
+        import robustgap.scheduling.reporting
+        assert "torch" not in sys.modules
+    """
+    env = {**os.environ, "PYTHONPATH": str(ROOT)}
+    text = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=env, text=True)
+    for verb in "train", "measure", "study", "status", "analyze", "prepare":
+        assert f"  robustgap {verb} " in text
+    assert text.count("method: at, mart, standard, trades") == 6
+
+
+def test_sigkill_at_random_moments_and_a_rival_process_change_nothing(tmp_path):
+    extra = ("method=trades", "optimizer=awp", "extra_data=heldout", "epochs=24")
+    task, runtime, whole = tiny(tmp_path / "whole", *extra)
+    work.train_task(task, runtime)
+    killed = tiny(tmp_path / "outputs", *extra)[2]
+    chance = random.Random(0)
+    for epoch in 1, 6:
+        with start("train", *TINY, *extra, cwd=tmp_path) as process:
+            wait_for(lambda epoch=epoch: len(killed.history()) >= epoch, process)
+            time.sleep(chance.uniform(0, 0.1))
+            process.kill()
+    assert killed.result() is None
+
+    with killed.locked():
+        rivals = [start("train", *TINY, *extra, cwd=tmp_path) for _ in range(2)]
+        for rival in rivals:
+            assert any("waiting for it" in line for line in rival.stdout)
+    outputs = sorted((rival.communicate()[0] for rival in rivals), key=len)
+    assert "nothing to train" in outputs[0] and "epoch 24/24" in outputs[1]
+    for name in "init", "best", "last":
+        assert killed.weights(name).read_bytes() == whole.weights(name).read_bytes()
+    assert [row["epoch"] for row in killed.history()] == list(range(1, 25))
+    assert len(os.listdir(killed.folder / "weights")) == 3
+
+
+def test_a_terminal_gets_a_bar_and_no_line_an_epoch(tmp_path):
+    ours, theirs = os.openpty()
+    env = {**os.environ, "PYTHONPATH": str(ROOT), "TERM": "xterm"}
+    command = [sys.executable, "-m", "robustgap.train", *TINY]
+    with subprocess.Popen(command, cwd=tmp_path, env=env, stdout=theirs, stderr=theirs):
+        os.close(theirs)
+        text = b""
+        while b"  gap " not in text:
+            text += os.read(ours, 4096)
+    os.close(ours)
+    assert "━" in text.decode(errors="ignore") and b"epoch 1/3" not in text
+
+
+def test_a_study_with_parts_from_outside_survives_ctrl_c_and_takes_a_new_measure(tmp_path):
+    shutil.copytree(ROOT / "examples/plugins", tmp_path / "mine")
+    args = (*STUDY, "--config-dir", "mine", "model=mlp", "grid.method=[standard,pairing]")
+    args += ("epochs=12", "cluster.workers=1")
+    runs, report = tmp_path / "outputs/runs", tmp_path / "outputs/reports/demo"
+    with start("study", *args, cwd=tmp_path, start_new_session=True) as process:
+        wait_for(lambda: any(runs.glob("*/weights/state.*")), process)
+        os.killpg(process.pid, signal.SIGINT)
+        stopped = process.communicate()[0]
+    assert process.returncode == 130 and "Traceback" not in stopped
+
+    assert str(report / "index.html") in run("study", *args, cwd=tmp_path)
+    before = pd.read_csv(report / "table.csv")
+    assert len(before) == 8 and set(before["method"]) == {"standard", "pairing"}
+    assert before["gap"].to_numpy() == pytest.approx(
+        before["test_robust_error"] - before["train_robust_error"]
+    )
+
+    stored = {path: path.stat().st_mtime_ns for path in runs.glob("*/*/**/*.*")}
+    run("study", *args, "measures=[basic,entropy]", cwd=tmp_path)
+    assert stored == {path: path.stat().st_mtime_ns for path in stored}
+    after = pd.read_csv(report / "table.csv")
+    pd.testing.assert_frame_equal(after.drop(columns=["entropy", "entropy_pgd"]), before)
+    assert after["entropy"].between(0, torch.tensor(10).log().item()).all()
+
+    # A run folder is data. What it names is not run, and a report does not need it.
+    shutil.rmtree(tmp_path / "mine")
+    assert "my_parts.mlp" in refused("measure", f"run={after['run_id'][0]}", cwd=tmp_path)
+    (runs / after["run_id"][0] / "result.json").write_text("{")
+    assert "1 damaged" in run("analyze", "study=demo", cwd=tmp_path)
+    assert len(pd.read_csv(report / "table.csv")) == 6
+
+
+def test_a_dead_worker_costs_one_run(tmp_path):
+    (tmp_path / "fatal.py").write_text("import os\ndef loss(*args):\n    os.kill(os.getpid(), 9)\n")
+    (tmp_path / "method").mkdir()
+    (tmp_path / "method/fatal.yaml").write_text("_target_: fatal.loss\n")
+    args = (*STUDY, "-cd", ".", "grid.method=[fatal,at]", "optimizer=sgd", "cluster.workers=1")
+    output = run("study", *args, cwd=tmp_path, code=1)
+    assert "exit code -9" in output
+    assert set(pd.read_csv(tmp_path / "outputs/reports/demo/table.csv")["method"]) == {"at"}
