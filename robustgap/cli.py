@@ -116,6 +116,7 @@ def _explain(error: Exception) -> str:
 def _check_sweep(verb: str, args: list[str], check: Command) -> None:
     overrides = [arg for arg in args if "=" in arg and not arg.startswith(("-", "hydra"))]
     folders = arguments.config_dirs(args)
+    sys.path += map(str, folders)  # where the user's own functions are
     search = f"hydra.searchpath={[f'file://{folder}' for folder in folders]}"
     with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
         parser = OverridesParser.create(GlobalHydra.instance().config_loader())
