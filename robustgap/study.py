@@ -45,7 +45,7 @@ def study(composed: Composed) -> None:
 
     print(report_study(plan, runtime.out, analysis))
     if failures:
-        sys.exit(f"{failures} runs failed. The same command retries them.")
+        sys.exit(f"{summary.many(failures, 'run')} failed. The same command retries what it can.")
 
 
 def _run_here(plan: Plan, runtime: Runtime, site: cluster.Local) -> int:

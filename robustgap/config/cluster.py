@@ -5,9 +5,11 @@ import math
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from robustgap.config import checks
+from robustgap.config.location import CONF
 from robustgap.errors import Refusal, suggest
 
 Settings = dict[str, Any]
@@ -73,6 +75,9 @@ def read(settings: Settings) -> Local | Slurm:
     device = str(settings["device"]).lower()
     if device.startswith("cuda:"):
         raise Refusal(f"device={device} cannot be used: SLURM picks the GPU. Give device=cuda.")
+    folders = [CONF, *map(Path, settings["import_paths"])]
+    options = [file.stem for folder in folders for file in folder.glob("model/*.yaml")]
+    _known("cluster.models", node["models"], options)
     requests = _requests(node, on_cpu=device == "cpu")
     for (stage, _), request in requests.items():
         # SLURM may warn up to a minute early, and the job needs some time to work in.
@@ -90,7 +95,7 @@ def _requests(node: Settings, on_cpu: bool) -> dict[tuple[str, str | None], Requ
         for stage in ("measure", "report")
     }
     models: dict[str | None, Settings] = {None: {}}
-    for model, own in _known("cluster.models", node["models"], None).items():
+    for model, own in (node["models"] or {}).items():
         models[model] = _known(f"cluster.models.{model}", own, REQUEST_KEYS)
     requests = {}
     for model, own in models.items():

@@ -10,6 +10,7 @@ from robustgap.config.runtime import Runtime
 from robustgap.scheduling import estimates, preflight, summary
 from robustgap.scheduling.slurm import commands, layout, sending, submitting
 from robustgap.scheduling.slurm.ledger import Queue, read_queue
+from robustgap.scheduling.summary import many
 from robustgap.scheduling.survey import Standing, survey
 from robustgap.store.run import Run
 
@@ -37,8 +38,8 @@ def preview(
     yield summary.headline(plan, standings)
     yield from summary.damaged(standings)
     yield (
-        f"Left: {untrained:,} trainings, and the measures of "
-        f"{sum(cell.run_id in ids for cell in plan.cells):,} models."
+        f"Left: {many(untrained, 'training')}, and the measures of "
+        f"{many(sum(cell.run_id in ids for cell in plan.cells), 'model')}."
     )
     yield _disk(plan, standings)
     if untrained:
@@ -74,7 +75,7 @@ def _compute(plan: Plan, standings: Sequence[Standing], out: Path) -> Iterator[s
         return
     counted = f" ({flop:.1e} FLOP)" if flop else ""
     yield f"Compute: about {_duration(time.seconds)} on one device{counted}, without the measures."
-    yield from (f"  {count:,} trainings: {BASES[basis]}." for basis, count in time.basis.items())
+    yield from (f"  {many(n, 'training')}: {BASES[basis]}." for basis, n in time.basis.items())
 
 
 def _scripts(
@@ -98,7 +99,7 @@ def _scripts(
     shown = set()
     for number, batch in enumerate(batches, 1):
         batch.id = f"ID{number}"
-        yield f"\n{batch.id}: {len(batch.packs):,} {batch.stage} jobs"
+        yield f"\n{batch.id}: {many(len(batch.packs), batch.stage + ' job')}"
         if (batch.stage, batch.request) in shown:
             yield f"As above, with the dependency {batch.dependency() or 'left out'}."
             continue

@@ -14,6 +14,10 @@ SHOWN = 5  # runs listed under one cause
 WAITS = {"JobHeldUser": "held", "InJob": "their turn in a running job"}
 
 
+def many(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def counts(standings: Sequence[Standing]) -> dict[str, int]:
     found = Counter(standing.state for standing in standings)
     return {state: found[state] for state in STATES}
@@ -26,8 +30,8 @@ def tally(standings: Sequence[Standing]) -> str:
 
 def headline(plan: Plan, standings: Sequence[Standing]) -> str:
     return (
-        f"Study {plan.name}: {len(plan.tasks):,} trainings, {len(plan.cells):,} models. "
-        f"Runs: {tally(standings)}."
+        f"Study {plan.name}: {many(len(plan.tasks), 'training')}, "
+        f"{many(len(plan.cells), 'model')}. Runs: {tally(standings)}."
     )
 
 
@@ -85,7 +89,7 @@ def stray_jobs(plan: Plan, queue: Queue) -> list[str]:
 def strays(plan: Plan, queue: Queue) -> Iterator[str]:
     if count := len(stray_jobs(plan, queue)):
         yield (
-            f"{count:,} jobs of this study are in the queue for runs outside this grid. "
+            f"This study has {many(count, 'job')} in the queue for runs outside this grid. "
             "cancel=true ends all of the study's jobs."
         )
 

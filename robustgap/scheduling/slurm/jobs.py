@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import signal
+import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -124,22 +125,16 @@ class Work:
             unit = "an epoch" if self.stage == "train" else "a measure"
             cause = f"{stalls} allocations in a row were too short for {unit}. Raise cluster.time."
             for task in self.tasks:
-                with suppress(Refusal):
+                with suppress(Refusal, OSError):
                     if self._due(task):
                         self._record(task, cause, cause)
             raise SystemExit(cause)
-        # `scontrol requeue` would also bring back a job that was cancelled since the warning.
-        state = commands.call("squeue", "--noheader", "--format=%T", f"--jobs={job.job_id}").strip()
-        if state != "RUNNING":
-            raise SystemExit(f"Not requeued, since the job is {state or 'gone'}.")
-        print("Time is nearly up: requeueing.", flush=True)
-        commands.call("scontrol", "requeue", job.job_id)
-        raise SystemExit(1)
+        raise SystemExit(_back_to_queue(job.job_id))
 
     def _progress(self) -> list[tuple[int, int]]:
         found = []
         for task in self.tasks:
-            with suppress(Refusal):
+            with suppress(Refusal, OSError):
                 state = run_state(self._run(task), task)
                 found.append((state.epoch, state.unmeasured))
         return found
@@ -171,6 +166,22 @@ class Report:
             print(report_study(self.plan, self.out, self.settings))
         except Refusal as error:
             raise SystemExit(f"error: {error}") from None
+
+
+def _back_to_queue(job_id: str) -> str:
+    for _ in range(5):  # a busy scheduler may not answer at once
+        try:
+            # `scontrol requeue` would also bring back a job that was cancelled since the warning.
+            state = commands.call("squeue", "--noheader", "--format=%T", f"--jobs={job_id}").strip()
+            if state != "RUNNING":
+                return f"Not requeued, since the job is {state or 'gone'}."
+            print("Time is nearly up: requeueing.", flush=True)
+            commands.call("scontrol", "requeue", job_id)
+            return "Requeued."
+        except commands.Unreachable as error:
+            print(f"Cannot requeue: {error}", flush=True)
+            time.sleep(5)
+    return "Not requeued. The study's command takes these runs up again."
 
 
 def _cpus() -> int:

@@ -80,6 +80,7 @@ class Queue:
             Job(array, index, found.get((array.name, index)))
             for array in arrays
             for index in range(len(array.packs))
+            if array.id or error or (array.name, index) in found  # otherwise SLURM never took it
         ]
         self._by_run = defaultdict(list)
         for job in self.jobs:

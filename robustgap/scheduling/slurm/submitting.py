@@ -22,6 +22,7 @@ from robustgap.scheduling import preflight, summary
 from robustgap.scheduling.slurm import commands, jobs, sending
 from robustgap.scheduling.slurm.layout import Batch, lay_out
 from robustgap.scheduling.slurm.ledger import Array, Job, Queue, has_submitted, read_queue, wanted
+from robustgap.scheduling.summary import many
 from robustgap.scheduling.survey import Standing, survey
 from robustgap.store.plans import save_plan
 
@@ -73,13 +74,14 @@ def cancel(study: str, out: Path) -> str:
             raise Refusal(f"SLURM cannot be asked: {queue.error}. Nothing was cancelled.")
         live = [job for job in queue.of_study(study) if job.live]
         _cancel(live, out)
+        done = f"Cancelled {many(len(live), 'job')} of study {study}."
         # Until a job has left the queue, its runs would not be submitted again.
         deadline = time.monotonic() + LEAVING_SECONDS
         while left := sum(job.live for job in read_queue(out).of_study(study)):
             if time.monotonic() > deadline:
-                return f"Cancelled {len(live):,} jobs of study {study}; {left:,} are still ending."
+                return f"{done} Still ending: {left:,}."
             time.sleep(2)
-    return f"Cancelled {len(live):,} jobs of study {study}. What they stored is kept."
+    return f"{done} All that was stored is kept."
 
 
 def _cancel(live: Sequence[Job], out: Path) -> None:
@@ -138,7 +140,7 @@ def _left_alone(plan: Plan, standings: Sequence[Standing], queue: Queue) -> Iter
     busy = [s for s in standings if s.state == "running" and not queue.live(s.id, s.stage or "")]
     if busy:
         yield (
-            f"{len(busy):,} runs are in the hands of a process that no study submitted. "
+            f"A process that is no study's job is working on {many(len(busy), 'run')}. "
             "Run this again when it has ended."
         )
 
@@ -147,8 +149,9 @@ def _receipt(batches: list[Batch], plan: Plan, out: Path, site: Slurm) -> str:
     count = Counter(batch.stage for batch in batches for _ in batch.packs)
     runs = Counter(batch.stage for batch in batches for pack in batch.packs for _ in pack)
     lines = [
-        f"Submitted {count['train']:,} jobs to train {runs['train']:,} runs, {count['measure']:,} "
-        f"to measure {runs['measure']:,}, and 1 for the report. You may log out.",
+        f"Submitted {many(count['train'], 'job')} to train {many(runs['train'], 'run')}, "
+        f"{count['measure']:,} to measure {runs['measure']:,}, and 1 for the report. "
+        "You may log out.",
         f"Progress: {summary.status_command(plan.name, out)}",
         f"Report, at the end: {out / 'reports' / plan.name / 'index.html'}",
     ]

@@ -1,0 +1,114 @@
+"""`status` on run folders and job logs that are made by hand, so that nothing is trained."""
+
+import json
+import os
+import time
+from dataclasses import replace
+
+import hydra
+import pytest
+from helpers import refused, run
+
+from robustgap.config import composing, grid
+from robustgap.config.location import CONF
+from robustgap.config.plan import Cell, Plan
+from robustgap.scheduling.slurm.commands import Entry
+from robustgap.scheduling.slurm.ledger import Array, Queue
+from robustgap.scheduling.survey import survey
+from robustgap.store import values
+from robustgap.store.plans import save_plan
+from robustgap.store.run import Result, Run
+
+STATES = ["done", "diverged", "running", "failed", "failed", "damaged", "todo", "todo"]
+
+
+@pytest.fixture(scope="module")
+def tasks():
+    with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+        task = grid.single_task(composing.compose("train", ["dataset=digits", "measures=errors"]))
+    return [
+        replace(task, recipe=replace(task.recipe, seed=seed), labels={"seed": seed})
+        for seed in range(len(STATES) + 1)
+    ]
+
+
+@pytest.fixture
+def runs(tmp_path, tasks):
+    """A study with a run in each of STATES, and one more run that no study lists."""
+    out, listed = tmp_path / "outputs", tasks[:-1]
+    cells = tuple(Cell(task.id, "best", {}) for task in listed)
+    save_plan(out, Plan("demo", (), tuple(listed), cells))
+    runs = [Run.at(out, task.id) for task in tasks]
+    for number in 0, 1, 2, 3, 4, 5, 6, 8:
+        runs[number].save_record({"recipe": tasks[number].recipe, "labels": tasks[number].labels})
+    for number in 0, 6, 8:
+        runs[number].save_result(Result("done", 30, 30))
+    values.save(runs[0].measures("best"), tasks[0].measuring, "errors", {"gap": values.Value(1)})
+    runs[1].save_result(Result("diverged", 3, None))
+    runs[2].save_history([{"epoch": 1}, {"epoch": 2}])
+    for number in 3, 4:
+        runs[number].save_failure("train", "OutOfMemoryError: CUDA out of memory.", "trace")
+    (runs[5].folder / "result.json").write_text("{")
+    with runs[2].locked():
+        yield runs
+
+
+def test_a_study_shows_each_state_and_groups_failures_without_torch(tmp_path, runs):
+    (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")
+    said = run("status", "study=demo", cwd=tmp_path)
+    assert "1 done, 1 diverged, 1 running, 2 to do, 2 failed, 1 damaged" in said
+    assert f"{runs[2].id}  seed=2  epoch 2/30" in said
+    assert said.count("CUDA out of memory") == 1
+    assert all(str(one.folder / "failure.log") in said for one in runs[3:5])
+    assert f"{runs[5].folder / 'result.json'} is damaged" in said
+
+
+def test_with_no_study_every_run_is_listed(tmp_path, runs):
+    status = json.loads(run("status", "json=true", cwd=tmp_path))
+    states = {one["id"]: one["state"] for one in status["runs"]}
+    assert [states[one.id] for one in runs] == [*STATES, "done"]
+    assert status["studies"]["demo"]["counts"]["failed"] == 2
+    assert "Did you mean 'demo'" in refused("status", "name=dmeo", cwd=tmp_path)
+
+
+def submitted(out, task, state, log=None, error=None):
+    array = Array("demo", "key-1", "train", ((task.id,),), {}, 0, time.time() - 60, id="7")
+    queue = Queue([array], [Entry(array.name, "7", 0, state, "None", 0)] if state else [], error)
+    if log is not None:
+        array.folder(out).mkdir(parents=True)
+        queue.jobs[0].log(out).write_text(log)
+    return survey([task], out, queue)[0]
+
+
+@pytest.mark.parametrize(
+    ("state", "log", "expected", "cause"),
+    [
+        ("PENDING", None, "queued", ""),
+        ("COMPLETING", "", "queued", ""),  # it may be on its way back into the queue
+        ("RUNNING", "", "running", ""),
+        ("OUT_OF_MEMORY", "", "failed", "cluster.mem"),
+        ("FAILED", None, "failed", "no log"),
+        (None, "slurmstepd: error: Detected 1 oom-kill event(s)", "failed", "cluster.mem"),
+        (None, "*** JOB 7 ON a CANCELLED AT 12:00 DUE TO TIME LIMIT ***", "failed", "time limit"),
+        (None, "*** JOB 7 ON a CANCELLED AT 12:00 ***", "todo", ""),
+        (None, "DUE TO PREEMPTION ***\nStarting with JobEnvironment\nepoch 3", "failed", "early"),
+        (None, None, "todo", ""),
+    ],
+)
+def test_a_jobs_end_is_told_even_after_slurm_has_forgotten_it(
+    tmp_path, tasks, state, log, expected, cause
+):
+    standing = submitted(tmp_path, tasks[0], state, log)
+    assert standing.state == expected and cause in (standing.cause or "")
+
+
+def test_a_submitted_run_is_unknown_while_the_scheduler_cannot_be_asked(tmp_path, tasks):
+    assert submitted(tmp_path, tasks[0], None, error="no answer").state == "unknown"
+
+
+def test_a_failure_from_before_the_last_submission_is_not_shown(tmp_path, tasks):
+    folder = Run.at(tmp_path, tasks[0].id)
+    folder.save_failure("train", "cause", "trace")
+    assert submitted(tmp_path, tasks[0], "RUNNING").state == "failed"
+    os.utime(folder.folder / "failure.json", (0, 0))
+    assert submitted(tmp_path, tasks[0], "PENDING").state == "queued"
