@@ -15,7 +15,7 @@ test: .venv/.installed-dev
 
 # The baseline's own requirements are years out of date, and its PGD needs none of them.
 benchmark: .venv/.installed-dev
-	$(BIN)/pip install --quiet --no-deps torchattacks==3.5.1
+	$(BIN)/pip install --quiet --no-deps torchattacks==3.5.1 tqdm
 	$(BIN)/python -m benchmarks.training $(ARGS)
 	$(BIN)/python -m benchmarks.measures
 

@@ -1,0 +1,187 @@
+"""Time robustgap's training step and the usual recipe in turn: python -m benchmarks.training
+
+The baseline is torchattacks' PGD in a plain float32 loop. Each contestant lives in a process of
+its own, for its peak memory, and they take turns, so that a busy moment hits all alike.
+"""
+
+import argparse
+import multiprocessing
+import resource
+import statistics
+import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import cache
+
+import hydra
+import torch
+import torch.nn.functional as F
+from torch.utils.flop_counter import FlopCounterMode
+
+from robustgap import devices, models
+from robustgap.config import composing, location, reading
+from robustgap.training.compiling import speed_up
+from robustgap.training.step import Step
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+FAST = "bf16" if devices.has_bfloat16(DEVICE) else "fp32"
+STEPS_A_TURN = 20 if DEVICE.type == "cuda" else 1
+
+
+@dataclass(frozen=True)
+class Contestant:
+    model: str
+    batch_size: int
+    method: str = "at"
+    precision: str = "baseline"
+    awp: bool = False
+    compile: bool = False
+
+    def __str__(self):
+        extras = ", AWP" * self.awp + ", compiled" * self.compile
+        return f"{self.model}, {self.method}, batch {self.batch_size}, {self.precision}{extras}"
+
+    def forward_passes(self):
+        """An input gradient costs about one forward pass, and a weight gradient one more."""
+        loss = 3 if self.method == "at" else 6
+        return 20 + (self.method == "trades") + loss * (1 + self.awp)
+
+
+def network(name):
+    net = models.build(reading.component("model", reading.built_in("model", name)), (3, 32, 32), 10)
+    return models.with_normalization(net, [0.5] * 3, [0.25] * 3)
+
+
+def baseline(who, model):
+    import torchattacks
+
+    optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9, weight_decay=5e-4)
+    kind = torchattacks.TPGD if who.method == "trades" else torchattacks.PGD
+    attack = kind(model, eps=8 / 255, alpha=2 / 255, steps=10)
+
+    def step(x, y):
+        attacked = model(attack(x, y))
+        loss = F.cross_entropy(attacked, y)
+        if who.method != "at":
+            clean = model(x)
+            kl = F.kl_div(attacked.log_softmax(1), clean.softmax(1), reduction="none").sum(1)
+            if who.method == "trades":
+                loss = F.cross_entropy(clean, y) + 6 * kl.mean()
+            else:
+                rival = attacked.softmax(1).scatter(1, y[:, None], 0.0).amax(1)
+                doubt = 1 - clean.softmax(1).gather(1, y[:, None])[:, 0]
+                loss = loss + (6 * kl * doubt - (1.0001 - rival).log()).mean()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        return loss.item()
+
+    return step
+
+
+def ours(who, model, x, y):
+    overrides = [f"method={who.method}", f"optimizer={'awp' if who.awp else 'sgd'}"]
+    with hydra.initialize_config_dir(str(location.CONF), version_base="1.3"):
+        recipe = reading.recipe(composing.compose("train", overrides).settings)
+    step = Step(model.to(memory_format=torch.channels_last), recipe, who.precision, x[:2])
+    if who.compile and set((notes := speed_up(step, x, y)).values()) != {"on"}:
+        raise RuntimeError(f"Not compiled: {notes}")
+    return lambda x, y: step(x, y, 0.01)
+
+
+@cache
+def ready(who):
+    torch.manual_seed(0)
+    torch.backends.cudnn.benchmark = True
+    model = network(who.model).to(DEVICE)
+    x = torch.rand(who.batch_size, 3, 32, 32, device=DEVICE)
+    y = torch.randint(10, (who.batch_size,), device=DEVICE)
+    step = baseline(who, model) if who.precision == "baseline" else ours(who, model, x, y)
+    step(x, y)  # warms up
+    return lambda: step(x, y)
+
+
+def seconds(work, repeats):
+    torch.get_device_module(DEVICE).synchronize()
+    began = time.perf_counter()
+    for _ in range(repeats):
+        work()
+    torch.get_device_module(DEVICE).synchronize()
+    return (time.perf_counter() - began) / repeats
+
+
+def turn(who):
+    """The seconds of a step, and the peak memory in bytes so far."""
+    elapsed = seconds(ready(who), STEPS_A_TURN)
+    if DEVICE.type == "cuda":
+        return elapsed, torch.cuda.max_memory_allocated()
+    return elapsed, 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def conv_peak(precision):
+    """The best rate, in operations a second, that a plain 3x3 conv reaches here."""
+    rates, batch = [], 512 if DEVICE.type == "cuda" else 32
+    options = {"device": DEVICE, "dtype": torch.bfloat16 if precision == "bf16" else torch.float32}
+    for channels, side in (128, 32), (256, 16), (512, 8):
+        x, weight = (
+            torch.randn(shape, **options).contiguous(memory_format=torch.channels_last)
+            for shape in ((batch, channels, side, side), (channels, channels, 3, 3))
+        )
+        best = min(
+            seconds(lambda x=x, w=weight: F.conv2d(x, w, padding=1), STEPS_A_TURN) for _ in range(5)
+        )
+        rates.append(2 * 9 * channels * x.numel() / best)
+    return max(rates)
+
+
+def race(field, rounds, peaks):
+    context, turns = multiprocessing.get_context("spawn"), {who: [] for who in field}
+    with ExitStack() as stack:
+        pools = {who: stack.enter_context(ProcessPoolExecutor(1, context)) for who in field}
+        for _ in range(rounds):
+            for who in field:
+                turns[who].append(pools[who].submit(turn, who).result())
+    with torch.device("meta"), FlopCounterMode(display=False) as counter:
+        network(field[0].model).eval()(torch.empty(1, 3, 32, 32))
+    times = {who: statistics.median(time for time, _ in found) for who, found in turns.items()}
+    for who, elapsed in times.items():
+        rate = who.batch_size / elapsed
+        share = rate * who.forward_passes() * counter.get_total_flops()
+        share /= peaks["bf16" if who.precision == "bf16" else "fp32"]
+        ratio = f"{times[Contestant(who.model, who.batch_size, who.method)] / elapsed:.2f}x"
+        if who.awp:
+            plain = Contestant(who.model, who.batch_size, who.method, who.precision)
+            ratio = f"{elapsed / times[plain] - 1:.0%} slower than without"
+        memory = turns[who][-1][1] / 1e9
+        print(f"| {who} | {rate:.2f} | {ratio} | {memory:.2f} | {share:.0%} |", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--compile", action="store_true", help="always on with a GPU")
+    parser.add_argument("races", nargs="*", metavar="MODEL:BATCH[:METHOD,...]")
+    args, gpu = parser.parse_args(), DEVICE.type == "cuda"
+    others = ["resnet18:128", "wrn34_10:128"] if gpu else ["wrn28_10:8"]
+    torch.backends.cudnn.benchmark = True
+    peaks = {precision: conv_peak(precision) for precision in {"fp32", FAST}}
+    print(f"{devices.describe(DEVICE)}, torch {torch.__version__}")
+    if FAST == "fp32":
+        print("This machine has no hardware bfloat16, so all rows are float32.")
+    for precision, peak in peaks.items():
+        print(f"Convolution peak in {precision}: {peak / 1e9:,.0f} GFLOP/s")
+    print("\n| step | images/s | against the baseline | peak memory, GB | share of peak |")
+    print("|---|--:|--:|--:|--:|", flush=True)
+    for text in args.races or ["resnet18:32:at,trades,mart", *others]:
+        model, batch, *listed = text.split(":")
+        for method in listed[0].split(",") if listed else ["at"]:
+            same = model, int(batch), method
+            field = [Contestant(*same), Contestant(*same, "fp32"), Contestant(*same, FAST)]
+            field += [Contestant(*same, FAST, awp=True)] * bool(listed)
+            field += [Contestant(*same, FAST, compile=True)] * (gpu or args.compile)
+            race(list(dict.fromkeys(field)), args.rounds, peaks)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,53 @@
+"""The fast attack finds what the float32 attack on the model itself finds."""
+
+import gzip
+
+import numpy as np
+import pytest
+import torch
+from measures import public_models
+from measures.measuring import digits, trained
+
+from robustgap import attacks, models
+from robustgap.config.recipe import Attack
+from robustgap.models.frozen import FrozenCopy
+
+
+def cifar(folder):
+    net, data = public_models.ResNet2b(), np.load(folder / "cifar10_10k.npz")
+    file = folder / "checkpoints/cifar10_resnet2b.pth"
+    net.load_state_dict(torch.load(file, "cpu", weights_only=True)["state_dict"])
+    model = models.with_normalization(net, (0.4914, 0.4822, 0.4465), (0.2471, 0.2435, 0.2616))
+    x = torch.tensor(data["x_test"][:1000]).permute(0, 3, 1, 2) / 255
+    return model, x, torch.tensor(data["y_test"][:1000]).long().flatten(), 2 / 255
+
+
+def mnist(folder):
+    def read(pattern, header):
+        content = gzip.decompress(next((folder / "mnist").glob(pattern)).read_bytes())
+        return torch.tensor(np.frombuffer(content, np.uint8, offset=header))
+
+    model, file = public_models.mnist(), folder / "checkpoints/mnist_pgd_madry.pth"
+    model.load_state_dict(torch.load(file, "cpu", weights_only=True))
+    x, y = read("t10k-images*", 16).view(-1, 1, 28, 28), read("t10k-labels*", 8)
+    return model, x[:1000] / 255, y[:1000].long(), 0.3
+
+
+def batch_norm(_):
+    x, y = digits()
+    return trained(models.tiny_resnet(), x[:256], y[:256]), x, y, 0.08
+
+
+@pytest.mark.parametrize("case", [cifar, mnist, batch_norm])
+def test_the_bfloat16_attack_is_within_half_a_point(test_data, case):
+    torch.manual_seed(0)
+    model, x, y, eps = case(test_data)
+    model, attack = model.eval().requires_grad_(False), Attack.of(eps)
+    start, accuracies = attacks.uniform_start(x, attack, None), []
+    for network in model, FrozenCopy(model, x, "bf16"):
+        parts = zip(x.split(100), y.split(100), start.split(100), strict=True)
+        found = [attacks.pgd(network, a, attacks.cross_entropy(b), attack, s) for a, b, s in parts]
+        accuracies.append(100 * (model(torch.cat(found)).argmax(1) == y).double().mean().item())
+    print(case.__name__, accuracies)
+    assert 20 < accuracies[0] < 95
+    assert accuracies[1] == pytest.approx(accuracies[0], abs=0.5)
