@@ -30,8 +30,8 @@ def test_the_default_is_the_papers_resnet18_run():
 @pytest.mark.parametrize(
     "args, run_id",
     [
-        ("", "PIN1"),
-        ("dataset=digits method=trades optimizer=awp extra_data=heldout steps=1", "PIN2"),
+        ("", "a2ca58a8cd54"),
+        ("dataset=digits method=trades optimizer=awp extra_data=heldout steps=1", "ea37aa1c16ce"),
     ],
 )
 def test_ids_never_change(args, run_id):
