@@ -9,14 +9,18 @@ import hydra
 import pytest
 from helpers import refused, run
 
+from robustgap import study
 from robustgap.config import composing, grid
+from robustgap.config.cluster import Local
 from robustgap.config.location import CONF
 from robustgap.config.plan import Cell, Plan
+from robustgap.config.runtime import Runtime
+from robustgap.scheduling import local
 from robustgap.scheduling.slurm.commands import Entry
 from robustgap.scheduling.slurm.ledger import Array, Queue
 from robustgap.scheduling.survey import survey
 from robustgap.store import values
-from robustgap.store.plans import save_plan
+from robustgap.store.plans import load_plan, save_plan
 from robustgap.store.run import Result, Run
 
 STATES = ["done", "diverged", "running", "failed", "failed", "damaged", "todo", "todo"]
@@ -69,6 +73,17 @@ def test_with_no_study_every_run_is_listed(tmp_path, runs):
     assert [states[one.id] for one in runs] == [*STATES, "done"]
     assert status["studies"]["demo"]["counts"]["failed"] == 2
     assert "Did you mean 'demo'" in refused("status", "name=dmeo", cwd=tmp_path)
+
+
+def test_a_damaged_run_is_named_and_the_rest_of_a_study_goes_on(
+    tmp_path, runs, monkeypatch, capsys
+):
+    given = []
+    monkeypatch.setattr(local, "run_all", lambda tasks, slots: given.extend(tasks) or 0)
+    runtime = Runtime(tmp_path / "outputs", device="cpu")
+    assert study._run_here(load_plan(runtime.out, "demo"), runtime, Local(1)) == 1
+    assert [task.id for task in given] == [runs[number].id for number in (2, 3, 4, 6, 7)]
+    assert f"Run {runs[5].id} is left out" in capsys.readouterr().out
 
 
 def submitted(out, task, state, log=None, error=None):

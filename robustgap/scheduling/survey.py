@@ -56,7 +56,8 @@ def survey_folders(out: Path, queue: Queue, skip: set[str]) -> list[Standing]:
     for folder in sorted(out.glob("runs/[!.]*")):
         if folder.name in skip or not folder.is_dir():
             continue
-        run, labels, epochs = Run(folder), {}, None
+        run, epochs = Run(folder), None
+        labels: Labels = {}
         try:
             if run.record():
                 recipe, labels = run.recipe()

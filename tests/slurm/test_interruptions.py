@@ -138,4 +138,4 @@ def test_an_ad_hoc_sweep_is_requeued_at_the_time_limit(desk, slurm):
     assert desk.steps(0) == 4
     assert len(list(desk.out.glob("runs/*/result.json"))) == 1
     (script,) = desk.out.glob("sweeps/*/*_submission.sh")
-    assert "--requeue" in script.read_text() and "wckey" not in script.read_text()
+    assert "--requeue" in script.read_text()

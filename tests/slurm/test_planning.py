@@ -109,7 +109,8 @@ def test_any_layout_does_what_is_missing_once_in_order_and_within_the_limits(com
             replace(task, recipe=recipe, labels={"model": chance.choice(["resnet18", "wrn34_10"])})
         )
         state, stage = chance.choice(
-            [("todo", "train"), ("failed", "train"), ("todo", "measure"), ("done", None)]
+            [("todo", "train"), ("failed", "train"), ("todo", "measure")]
+            + [("done", None), ("damaged", None)]
         )
         standings.append(Standing(recipe.id, {}, state, stage))
     most, limit = chance.choice([None, 21, 30]), chance.randint(1, 6)

@@ -18,6 +18,5 @@ array_parallelism: 256
 signal_delay_s: 120
 max_num_timeout: 30 # requeues at the time limit; each goes on from the last whole epoch
 stderr_to_stdout: true
-wckey: null
 additional_parameters:
   requeue: true

@@ -50,7 +50,9 @@ def lay_out(
     tasks: Sequence[Task], standings: Sequence[Standing], queue: Queue, site: Slurm, limit: int
 ) -> list[Batch]:
     """The arrays that the queue lacks, each after those it waits for. The report is the last."""
-    train, measure, awaited = [], [], set()
+    train: list[Task] = []
+    measure: list[Task] = []
+    awaited = set()
     for task, standing in zip(tasks, standings, strict=True):
         if standing.state in ("done", "diverged", "damaged", "unknown"):
             continue
