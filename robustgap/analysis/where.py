@@ -23,7 +23,7 @@ _TRUTH |= {"false": False, "no": False, "off": False, "0": False}
 
 
 def matches(table: pd.DataFrame, expression: str) -> pd.Series:
-    """Whether each row passes. A comparison with an empty number is neither true nor false."""
+    """Whether each row passes. An empty cell equals no number, and is neither above nor below."""
     tokens = deque(_TOKEN.findall(expression))
     try:
         result = _either(table, tokens)
@@ -105,7 +105,7 @@ def _compare(column: pd.Series, sign: str, value: str) -> pd.Series:
     if (numbers.notna() | (words == "")).all():
         if (bound := number(value)) is None:
             raise Refusal(f"where: '{column.name}' holds numbers, but '{value}' is not one.")
-        return compare(numbers, bound)
+        return compare(numbers, bound).fillna(sign == "!=") if equality else compare(numbers, bound)
     if not equality:
         raise Refusal(f"where: '{column.name}' holds text, so compare it with == or !=.")
     absent, hint = value.casefold() not in set(words.str.casefold()), suggest(value, set(words))

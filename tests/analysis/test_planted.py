@@ -29,7 +29,7 @@ def test_psi_exposes_a_measure_that_tracks_one_factor(study_table):
     assert psi["value"]["model_only", "model"] > 0.95
     others = psi.loc["model_only"].drop("model")
     assert (others["value"].abs() < 3 * others["std"] / np.sqrt(others["n"])).all()
-    assert psi["value"]["planted"].max() < -0.7
+    assert psi["ci_high"]["planted"].max() < 0  # the real predictor holds along every factor
     assert analysis.cmi(table, ["model_only"])["value"][0] < 0.01
 
 
@@ -110,7 +110,7 @@ def test_forward_selection_finds_two_planted_terms_and_skips_a_sparse_measure():
     steps = analysis.forward_selection(table, max_selected=2)
     assert list(steps["measures"]) == [("d",), ("d", "b"), tuple("abcde")]
     assert list(steps["nested_tau"][1:]) == pytest.approx([1, 1])
-    with pytest.raises(Refusal, match="needs 15 training runs"):
+    with pytest.raises(Refusal, match="needs 15 models"):
         analysis.forward_selection(table[:14])
 
 

@@ -129,6 +129,7 @@ def chosen(table, measures=None, **settings):
         ("(gap < 0 or ok) and gap > 2", "wide"),
         ("net != 'None' AND path norm<1e3", "wide"),
         ("not `path norm` > 1", "wide"),
+        ("path norm != 1234.5", "none wide"),
         ("net=café", "café"),
         ("path norm == ''", "none"),
     ],

@@ -95,10 +95,11 @@ def _by_factor(findings: Findings, tested: pd.DataFrame) -> Iterator[str]:
     holds = common.excludes_zero(psi) & (np.sign(psi["value"]) == direction)
     failing = psi[~holds].groupby("measure")["factor"].agg(list)
     steady = [label(measure) for measure in tested.index if measure not in failing]
-    scope = factors[0] if len(factors) == 1 else f"each of {listing(factors)}"
+    scope = factors[0] if len(factors) == 1 else f"every one of {listing(factors)}"
+    subject = count(len(steady), "measure") if steady else "no measure"
     text = (
-        f"With one factor changed at a time (ψ), {count(len(steady), 'measure')} "
-        f"{'keeps its' if len(steady) == 1 else 'keep their'} direction, with an interval "
+        f"With one factor changed at a time (ψ), {subject} "
+        f"{'keeps its' if len(steady) <= 1 else 'keep their'} direction, with an interval "
         f"that excludes zero, for {scope}"
     )
     text += f": {listing(steady, 6)}." if steady else "."

@@ -60,7 +60,7 @@ def one_added(findings: Findings) -> Iterator[Block]:
             f"Among robust models, {label(base)} alone explains {models.target} with R² = "
             f"{fixed(fits['r2'][base])}. Adding {label(best)} gives the highest R², "
             f"{fixed(fits['r2'][best])}. Any added measure raises R² a little on the fitted "
-            "models; the cross-validated scores below do not have that bias."
+            "models; a nested cross-validated score does not have that bias."
         )
     yield _r2_table(findings, models, "regression")
     yield _error_figure(findings, models, fitted)
@@ -130,9 +130,10 @@ def selected(findings: Findings) -> Iterator[Block]:
     ]
     caption = (
         f"Forward selection of a linear predictor of {models.target}: mean ± standard deviation "
-        f"of τ over {models.settings.folds} folds that keep each run together. The first score "
-        "uses the folds that chose the measures, and so flatters them. The nested score repeats "
-        "the choice without the fold that it is scored on: it is the one to quote. "
+        f"of τ over {models.settings.folds} folds of about {rows / models.settings.folds:,.0f} "
+        "models, which keep each run together. The first score uses the folds that chose the "
+        "measures, and so flatters them. The nested score repeats the choice without the fold "
+        "that it is scored on: it is the one to quote. "
     )
     if unused := [label(measure) for measure in models.measures if measure not in pool]:
         caption += f"Not candidates, being constant or often missing: {listing(unused)}. "

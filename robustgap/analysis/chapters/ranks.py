@@ -90,7 +90,8 @@ def _factor_tables(
         return
     total = findings.total(models)
     if (single := [f for f in models.factors if f not in models.varied]) and len(models) > 1:
-        yield f"No ψ or π for {listing(single)}: these models have only one level of each."
+        who = "the robust models" if models.condition else "the models"
+        yield f"There is no ψ or π for a factor of which {who} have one level: {listing(single)}."
     for kind, (statistic, symbol, groups) in _KINDS.items():
         frame = findings.get(statistic, models)
         frame = frame[frame["factor"].isin(models.varied)]
@@ -110,6 +111,10 @@ def _factor_tables(
         used = frame.loc[frame["n"] > 0, "n"]
         span = f"{used.min():,}" + (f" to {used.max():,}" if used.max() > used.min() else "")
         bold = " Bold: the 95% interval of the mean excludes zero." if kind == "psi" else ""
+        unsure = frame.loc[frame["value"].notna() & frame["ci_low"].isna(), "factor"].unique()
+        if bold and len(unsure):
+            why = "too few independent groups" if models.settings.bootstrap else "bootstrap=0"
+            bold += f" Under {listing(unsure)}, some or all cells have no interval: {why}."
         caption = (
             f"{symbol} with {models.target}: mean ± standard deviation of τ over {groups} "
             f"({span} a cell).{bold} A dash: τ is undefined in all of them. "

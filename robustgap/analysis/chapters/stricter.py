@@ -33,10 +33,11 @@ def information(findings: Findings) -> Iterator[Block]:
     frame = findings.get(cmi, models).set_index("measure")
     common.require_values(frame, "Conditional mutual information", models)
     frame = frame.sort_values("value", ascending=False, kind="stable")
+    given = frame["given"].replace("", "no factor")
     columns = [
         common.names(frame),
         Column("score", list(frame["value"]), 3, scale=(0, 1)),
-        Column("lowest given", list(frame["given"].mask(frame["given"] == "", "no factor"))),
+        Column("lowest given", list(given.where(frame["value"].notna(), ""))),
         common.counts("n", frame["n"]),
     ]
     caption = (

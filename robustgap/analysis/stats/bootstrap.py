@@ -6,6 +6,7 @@ from scipy.special import ndtr, stdtrit
 from robustgap.config.analysis import AnalysisSettings
 
 MIN_CLUSTERS = 5
+MIN_CLUSTERS_OF_GROUPS = 3  # each holds several runs
 _TAIL = 0.025
 
 
@@ -37,7 +38,7 @@ def score_interval(value: float, samples: np.ndarray, clusters: int) -> tuple[fl
     A group of two models has tau -1 or 1, so the mean is a proportion, and percentiles of a
     proportion near its bound cover too rarely. Far from the bounds this is value ± t errors.
     """
-    if clusters < MIN_CLUSTERS or not len(samples):
+    if clusters < MIN_CLUSTERS_OF_GROUPS or not len(samples):
         return np.nan, np.nan
     if np.ptp(samples) < 1e-12:
         return _unanimous(value, clusters)

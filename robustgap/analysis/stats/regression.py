@@ -10,7 +10,6 @@ from robustgap.analysis.selection import Models, Unsupported
 from robustgap.analysis.stats.kendall import column_taus, grouped_tau, ranks, tau
 
 MIN_ROWS = 6  # twice the number of coefficients
-_MIN_RUNS_A_FOLD = 3
 _MIN_COVERAGE = 0.9
 
 
@@ -117,12 +116,13 @@ def forward_selection(models: Models) -> pd.DataFrame:
     names = [name for name in names if np.ptp(models[name][finite[name]]) > 0]
     models = models.rows(finite[names].all(axis=1).to_numpy())
     x, y, runs = models.numbers[names].to_numpy(), models[models.target], models.runs
-    needed, have = _MIN_RUNS_A_FOLD * settings.folds, len(set(runs))
-    if have < needed:
-        among = f" among models with {models.condition}" if models.condition else ""
+    least_rows, least_runs = 3 * settings.folds, 2 * settings.folds
+    if len(y) < least_rows or len(set(runs)) < least_runs:
+        among = f" with {models.condition}" if models.condition else ""
         raise Unsupported(
-            f"Forward selection with {settings.folds} folds needs {needed} training runs with "
-            f"complete measures. The table has {have}{among}."
+            f"Forward selection with {settings.folds} folds needs {least_rows} models with "
+            f"complete measures, from {least_runs} training runs. The table has {len(y)}{among}, "
+            f"from {len(set(runs))}."
         )
     if not names or np.ptp(y) == 0:
         raise Unsupported("Forward selection needs a target and a measure that vary.")
