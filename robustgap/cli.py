@@ -12,7 +12,7 @@ import hydra
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.errors import HydraException
+from hydra.errors import HydraException, OverrideParseException
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
@@ -100,6 +100,8 @@ def _explain(error: Exception) -> str:
     text = str(error).strip()
     if isinstance(error, Refusal):
         return text
+    if isinstance(error, OverrideParseException):
+        return f"{error.override} cannot be read. Write key=value, or 'key=[a,b]' for a list."
     if match := re.search(r"Could not override '([\w.]+)'", text):
         key = match[1]
         if "." in key:

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
+from operator import attrgetter
 
 import torch
 from torch import nn
@@ -72,11 +73,19 @@ def autocast(device: torch.device, precision: str) -> AbstractContextManager[obj
 @contextmanager
 def exact_float32(device: torch.device) -> Iterator[None]:
     """True float32 for reported values: no TF32, and no autocast of the caller's."""
-    matmul, conv = torch.backends.cuda.matmul, torch.backends.cudnn
-    before = matmul.allow_tf32, conv.allow_tf32
-    matmul.allow_tf32 = conv.allow_tf32 = False
+    backends = torch.backends
+    exact: str | bool
+    if hasattr(backends, "fp32_precision"):  # from torch 2.9, which raises if the two are mixed
+        name, exact = "fp32_precision", "ieee"
+        switches = attrgetter("cuda.matmul", "cudnn.conv", "mkldnn.matmul", "mkldnn.conv")(backends)
+    else:
+        name, exact, switches = "allow_tf32", False, (backends.cuda.matmul, backends.cudnn)
+    before = [getattr(switch, name) for switch in switches]
     try:
+        for switch in switches:
+            setattr(switch, name, exact)
         with autocast(device, "fp32"):
             yield
     finally:
-        matmul.allow_tf32, conv.allow_tf32 = before
+        for switch, value in zip(switches, before, strict=True):
+            setattr(switch, name, value)

@@ -14,7 +14,9 @@ def suggest(word: str, known: Iterable[str]) -> str:
     close = get_close_matches(word.lower(), by_lower, n=1)
     if close:
         return f"Did you mean '{by_lower[close[0]]}'?"
-    return f"Choose from: {', '.join(sorted(by_lower.values()))}."
+    return (
+        f"Choose from: {', '.join(sorted(by_lower.values()))}." if by_lower else "There are none."
+    )
 
 
 def one_line(error: BaseException) -> str:

@@ -95,3 +95,16 @@ def test_auto_precision_needs_the_hardware_and_a_large_model(
 ):
     monkeypatch.setattr(devices, "has_bfloat16", lambda device: hardware)
     assert devices.choose_precision(asked, nn.Linear(width, width), torch.device("cpu")) == used
+
+
+def test_exact_float32_overrules_the_callers_setting_and_restores_it():
+    torch.manual_seed(0)
+    a = torch.randn(64, 64)
+    expected = a @ a
+    torch.set_float32_matmul_precision("medium")
+    try:
+        with torch.autocast("cpu"), devices.exact_float32(torch.device("cpu")):
+            assert torch.equal(a @ a, expected)
+        assert torch.get_float32_matmul_precision() == "medium"
+    finally:
+        torch.set_float32_matmul_precision("highest")

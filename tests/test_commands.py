@@ -47,7 +47,7 @@ def test_a_sweep_trains_once_and_then_says_so(tmp_path):
         ("train", "method=trdes", "'trades'"),
         ("train", "epoch=3", "'epochs'"),
         ("train", "dry_run=true", "another command"),
-        ("train", "lr=[", "lr="),
+        ("train", "lr=[", "lr=[ cannot be read"),
         ("train", "dataset=digits -m epochs=1,0", "epochs=0"),
         ("train", "", "prepare dataset=cifar10"),
         ("train", "dataset=digits method._target_=nowhere.loss", "--config-dir"),
@@ -83,7 +83,7 @@ def test_help_shows_examples_and_imports_no_torch(tmp_path):
     env = {**os.environ, "PYTHONPATH": str(ROOT)}
     text = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=env, text=True)
     for verb in "train", "measure", "study", "status", "analyze", "prepare":
-        assert f"  robustgap {verb} " in text
+        assert f"\nrobustgap {verb} " in text
     assert text.count("method: at, mart, standard, trades") == 6
 
 

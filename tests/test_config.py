@@ -88,6 +88,11 @@ def test_own_data_enters_the_id_by_content(tmp_path):
         ("dataset=npz", "needs dataset.path"),
         ("dataset.val_size=0", "early_stop=off"),
         ("keep_epochs=[300]", "epoch 300"),
+        ("extra_data.path=gen.npz", "extra_data=npz"),
+        ("dataset=digits dataset.path=my.npz", "does not read dataset.path"),
+        ("aug=none aug.padding=2", "would augment"),
+        ("measures.average_flat.draws=0", "draws=0"),
+        ("+measures.average_flat.rhoo=1", "Did you mean 'rho'"),
     ],
 )
 def test_bad_settings_are_refused(args, message):
@@ -136,3 +141,22 @@ def test_interpolations_follow_the_grid():
     assert (
         reading.runtime(composed("data_dir=${out}/d", "out=/o").settings).data_dir.parts[1] == "o"
     )
+
+
+@pytest.mark.parametrize(
+    "arg, same",
+    [
+        ("grid.seed=[0,1]", True),
+        ("model.width=8", False),
+        ("grid.epochs=[2]", False),
+        ("probe.eps=2/255", False),
+    ],
+)
+def test_only_a_narrowed_grid_counts_as_the_papers(arg, same):
+    narrow = "model=resnet18 method=at optimizer=sgd aug=crop_flip extra_data=none early_stop=on"
+    assert planned("study=kim2023", *narrow.split(), "batch_size=32", arg).paper_grid == same
+
+
+def test_two_levels_that_are_one_run_are_refused():
+    with pytest.raises(Refusal, match="optimizer=sgd and optimizer=awp"):
+        planned("study=demo", "method=at", "++optimizer.rho=0.1")

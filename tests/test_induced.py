@@ -36,9 +36,9 @@ def do(tasks, runtime):
     "study, trajectories, size, model, algorithm, decays, attack",
     [
         ("mnist", 5, 28, "small_cnn", "adam", (0, 0), Attack(0.3, 40, 0.01)),
-        ("cifar10", 5, 8, "preact_resnet18", "sgd", (5e-4, 5e-4), Attack(8 / 255, 10, 2 / 255)),
-        ("cifar100", 5, 4, "wrn34_10", "sgd", (5e-4, 5e-4), Attack(8 / 255, 10, 2 / 255)),
-        ("imagenet", 5, 8, "preact_resnet50", "sgd", (0, 5e-4), Attack(4 / 255, 5, 0.9 / 255)),
+        ("cifar10", 5, 16, "preact_resnet18", "sgd", (5e-4, 5e-4), Attack(8 / 255, 10, 2 / 255)),
+        ("cifar100", 5, 8, "wrn34_10", "sgd", (5e-4, 5e-4), Attack(8 / 255, 10, 2 / 255)),
+        ("imagenet", 5, 16, "preact_resnet50", "sgd", (0, 5e-4), Attack(4 / 255, 5, 0.9 / 255)),
         ("weight_decay", 15, 0, "preact_resnet18", "sgd", (1e-4, 5e-4), Attack.of(8 / 255)),
     ],
 )

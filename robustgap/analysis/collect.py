@@ -42,8 +42,8 @@ def collect(plan: Plan, out: Path) -> tuple[pd.DataFrame, list[str], Study]:
         problems += [Problem(task.id, describe(task.labels), *note) for note in notes]
         for cell in cells[task.id]:
             targets, measures = found.get(cell.checkpoint, ({}, {}))
-            if targets:
-                rows.append(_row(run, task, cell, targets | measures))
+            if "test_error" in targets:
+                rows.append(_row(run, task, cell, targets, measures))
                 for name, value in measures.items():
                     measured[name].append(value)
     study = Study(
@@ -55,7 +55,7 @@ def collect(plan: Plan, out: Path) -> tuple[pd.DataFrame, list[str], Study]:
         checkpoint_rule=_checkpoint_rule(plan),
         histories=histories,
         problems=tuple(problems),
-        notes=(),
+        notes=_notes(rows),
         samples={name: text for name, found in measured.items() if (text := _samples(found))},
         caveats={name: text for name, found in measured.items() if (text := _caveats(found))},
     )
@@ -88,23 +88,33 @@ def _problems(run: Run, task: Task) -> list[tuple[str, str]]:
     return problems
 
 
-def _row(run: Run, task: Task, cell: Cell, found: Values) -> dict[str, Any]:
+def _row(run: Run, task: Task, cell: Cell, targets: Values, measures: Values) -> dict[str, Any]:
     result, recipe = run.result(), task.recipe
     assert result is not None
+    flags = [*result.flags, *(flag for value in targets.values() for flag in value.flags)]
     return {
         "run_id": run.id,
         "checkpoint": cell.checkpoint,
         **cell.levels,
         "seed": recipe.seed,
         "dataset": cell.levels.get("dataset", recipe.dataset.name),
-        "eps": task.measuring.attack.eps,
+        "eps": cell.levels.get("eps", task.measuring.attack.eps),
         "attack": str(task.measuring.attack),
         "selected_on": recipe.selection.split,
         "epoch": result.epoch_of(cell.checkpoint),
-        "test_size": found["test_error"].n,
-        "flags": " ".join(result.flags),
-        **{name: value.value for name, value in found.items()},
+        "test_size": targets["test_error"].n,
+        "flags": " ".join(dict.fromkeys(flags)),
+        **{name: value.value for name, value in (targets | measures).items()},
     }
+
+
+def _notes(rows: list[dict[str, Any]]) -> tuple[str, ...]:
+    masked = sum("zero_gradients" in row["flags"] for row in rows)
+    note = (
+        f"In {masked} of {len(rows)} models some input gradients are exactly 0, so PGD may "
+        "overrate them. They are flagged in table.csv; check them with AutoAttack."
+    )
+    return (note,) if masked else ()
 
 
 def _checkpoint_rule(plan: Plan) -> str:

@@ -40,6 +40,5 @@ class Component:
         if not any(p.kind is p.VAR_KEYWORD for p in accepted.values()):
             known = [key for key in accepted if key not in supplied]
             for key in self.params.keys() - set(known):
-                hint = suggest(key, known) if known else "It takes none."
-                raise Refusal(f"{self.target} has no setting '{key}'. {hint}")
+                raise Refusal(f"{self.target} has no setting '{key}'. {suggest(key, known)}")
         return partial(function, **self.params)

@@ -31,6 +31,7 @@ def single_task(composed: Composed) -> Task:
     """The one run that a command's settings describe."""
     settings = composed.settings
     recipe = reading.recipe(settings)
+    _check_paths(settings, [recipe])
     return Task(
         recipe,
         _labels(composed.choices, recipe),
@@ -71,21 +72,54 @@ def expand(composed: Composed) -> Plan:
             labels = _labels(choices, recipe) | shown
             labels.pop("early_stop", None)
             tasks[recipe.id] = Task(recipe, labels, (), measurings[key])
-        if (recipe.id, checkpoint) not in cells:
+        if twin := cells.get((recipe.id, checkpoint)):
+            for factor in (factor for factor in shown if shown[factor] != twin.levels[factor]):
+                raise Refusal(
+                    f"{factor}={twin.levels[factor]} and {factor}={shown[factor]} are the same "
+                    "run with these settings. Keep one of the two levels."
+                )
+        else:
             cells[recipe.id, checkpoint] = Cell(recipe.id, checkpoint, shown)
             task = tasks[recipe.id]
             tasks[recipe.id] = dataclasses.replace(
                 task, checkpoints=(*task.checkpoints, checkpoint)
             )
-    # Changing anything but the grid's extent makes it another experiment than the paper's.
-    changed = set(map(root, composed.touches(RECIPE_KEYS))) - {*grid, "seed", "precision"}
-    paper_grid = bool(composed.raw["paper_grid"]) and not changed
-    plan = Plan(name, factors, tuple(tasks.values()), tuple(cells.values()), paper_grid)
     settings = composed.settings
-    return plan if settings["induced"] is None else induced.with_experiments(plan, settings)
+    _check_paths(settings, [task.recipe for task in tasks.values()])
+    paper_grid = bool(settings["paper_grid"]) and not _departs(composed, grid)
+    plan = Plan(name, factors, tuple(tasks.values()), tuple(cells.values()), paper_grid)
+    return plan if settings["induced"] is None else induced.with_experiments(plan, composed)
+
+
+def _departs(composed: Composed, grid: dict[str, list[Any]]) -> bool:
+    """Whether the command line does more to the paper's grid than narrow it or add seeds."""
+    paper = reading.built_in("study", "kim2023")["grid"]
+    keys = {item.lstrip("+~").partition("=")[0] for item in composed.touches(PLAN_KEYS)}
+    harmless = {*map(_key, grid), "seed", "precision", "extra_data.path", "measures", "probe.seed"}
+    if any(key not in harmless and root(key) != "grid" for key in keys):
+        return True
+    return any(
+        level not in paper.get(factor, ())
+        for factor in grid.keys() - {"seed"}
+        for level in grid[factor]
+    )
+
+
+def _check_paths(settings: Settings, recipes: list[Recipe]) -> None:
+    """A path that no run reads would leave the user training on other data than they think."""
+    if settings["extra_data"]["path"] and not any(recipe.extra_data for recipe in recipes):
+        raise Refusal("extra_data.path is given, but no extra data is chosen. Add extra_data=npz.")
+    readers = ("npz", "folder", "reduced_imagenet")
+    if settings["dataset"]["path"] and not any(r.dataset.name in readers for r in recipes):
+        raise Refusal(
+            f"dataset={recipes[0].dataset.name} does not read dataset.path. Give dataset=npz or "
+            "dataset=folder for your own images, or data_dir for where named data is kept."
+        )
 
 
 def _labels(choices: dict[str, Any], recipe: Recipe) -> Labels:
+    if choices["aug"] == "none" and recipe.aug:
+        raise Refusal("aug=none would augment with these settings. Leave it out of the grid.")
     labels: Labels = {group: choices[group] for group in GROUPS if group != "early_stop"}
     steps = recipe.attack.steps if recipe.attack else None
     return labels | {"steps": steps, "batch_size": recipe.batch_size, "seed": recipe.seed}

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import cache
 
 from robustgap.config import checks, reading
+from robustgap.config.composing import Composed
 from robustgap.config.measuring import Measuring
 from robustgap.config.plan import Cell, Plan, Task
 from robustgap.config.reading import Settings
@@ -17,10 +18,13 @@ from robustgap.errors import Refusal
 NO_ATTACK = Attack.of(0.0)
 
 
-def with_experiments(grid: Plan, settings: Settings) -> Plan:
+def with_experiments(grid: Plan, composed: Composed) -> Plan:
     """A cell's `role` level is trajectory, ide or control."""
     if "early_stop" in grid.factors:
         raise Refusal("early_stop is no factor here, since this study looks at kept epochs.")
+    for key in filter(composed.given, ("probe.eps", "probe.steps", "probe.step_size")):
+        raise Refusal(f"{key} cannot apply: this study evaluates with each run's training attack.")
+    settings = composed.settings
     parents, others, cells = [], {}, []
     for task, cell in zip(grid.tasks, grid.cells, strict=True):
         epochs = task.recipe.keep_epochs
@@ -50,8 +54,7 @@ def with_experiments(grid: Plan, settings: Settings) -> Plan:
 @cache
 def measuring() -> Measuring:
     """Only clean errors: the data is attacked already."""
-    listed = reading.built_in("measures", "clean_errors")
-    return Measuring({k: reading.component(k, node) for k, node in listed.items()}, NO_ATTACK)
+    return Measuring(reading.catalogue("clean_errors"), NO_ATTACK)
 
 
 def _control(parent: Recipe, settings: Settings) -> Recipe:

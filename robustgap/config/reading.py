@@ -30,6 +30,8 @@ from robustgap.errors import Refusal, suggest
 
 Settings = dict[str, Any]
 
+BUILT_IN_MEASURES = ("errors", "kim2023", "dispersion", "autoattack")
+
 
 def recipe(settings: Settings) -> Recipe:
     method = dict(settings["method"])
@@ -148,7 +150,7 @@ def measuring(settings: Settings, of: Attack) -> Measuring:
             raise Refusal(f"A measure cannot be named '{name}': its name must suit a file.")
     eps = of.eps if node["eps"] is None else node["eps"]
     return Measuring(
-        {name: component(f"measures.{name}", item) for name, item in listed.items() if item},
+        {name: _measure(f"measures.{name}", item) for name, item in listed.items() if item},
         attack(node | {"eps": eps, "norm": of.norm}, "probe."),
         Sampling(
             checks.whole("probe.examples", node["examples"]),
@@ -162,6 +164,31 @@ def measuring(settings: Settings, of: Attack) -> Measuring:
 def built_in(group: str, option: str) -> Settings:
     """One of the package's own YAML files, which is shared and must not be changed."""
     return yaml.safe_load((CONF / group / f"{option}.yaml").read_text())
+
+
+def catalogue(*options: str) -> dict[str, Component]:
+    """The measures of these files in conf/measures/, by name."""
+    listed = (built_in("measures", option).items() for option in options)
+    return {name: component(name, node) for entries in listed for name, node in entries}
+
+
+def _measure(key: str, node: Any) -> Component:
+    """A built-in's settings are held against its YAML entries, so a slip shows before training."""
+    measure = component(key, node)
+    if measure.built_in:
+        usual: Settings = {}
+        for known in catalogue(*BUILT_IN_MEASURES).values():
+            usual |= known.params if known.target == measure.target else {}
+        for name, value in node_of({key: measure.params}, key, usual).items():
+            if name in ("draws", "steps", "points", "batch_size"):
+                checks.whole(f"{key}.{name}", value)
+            elif name == "examples":
+                checks.optional_whole(f"{key}.{name}", value)
+            elif isinstance(usual[name], bool):
+                checks.flag(f"{key}.{name}", value)
+            elif isinstance(usual[name], int | float):
+                checks.number(f"{key}.{name}", value)
+    return measure
 
 
 def runtime(settings: Settings) -> Runtime:

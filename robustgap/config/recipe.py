@@ -35,7 +35,9 @@ class Attack:
     def __str__(self) -> str:
         levels = round(self.eps * 255)
         eps = f"{levels}/255" if 0 < levels < 255 and self.eps == levels / 255 else f"{self.eps:g}"
-        return f"PGD-{self.steps}, {'L-inf' if self.norm == 'linf' else 'L2'} eps {eps}"
+        usual = self == Attack.of(self.eps, self.steps, norm=self.norm)
+        step = "" if usual else f", step {self.step_size:.3g}"
+        return f"PGD-{self.steps}, {'L-inf' if self.norm == 'linf' else 'L2'} eps {eps}{step}"
 
 
 @dataclass(frozen=True)

@@ -13,11 +13,10 @@ from tokenize import TokenError
 
 import numpy as np
 from filelock import FileLock
-from numpy.lib import format as npy
 
 from robustgap.data.sources import Source, Stream, Streams, digest_of
 from robustgap.errors import Refusal
-from robustgap.store.files import TEMPORARY, atomic, write_json
+from robustgap.store.files import TEMPORARY, atomic, write_array, write_json
 
 FORMAT = 1
 MANIFEST = "manifest.json"
@@ -118,14 +117,7 @@ def _write(folder: Path, streams: Streams) -> None:
 
 
 def _write_images(path: Path, stream: Stream) -> None:
-    shape = (len(stream.y), *stream.shape)
-    # Plain writes: through a memory map, a full disk kills the process without a message.
-    with atomic(path) as temporary, temporary.open("wb") as file:
-        npy.write_array_header_1_0(
-            file, {"descr": stream.dtype.str, "fortran_order": False, "shape": shape}
-        )
-        for chunk in stream.chunks():
-            file.write(chunk.tobytes())
+    write_array(path, (len(stream.y), *stream.shape), stream.dtype.str, stream.chunks())
 
 
 def _write_manifest(folder: Path, stamps: Stamps) -> None:

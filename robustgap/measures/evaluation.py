@@ -6,14 +6,11 @@ from itertools import chain
 from typing import Any
 
 import torch
-import yaml
 from torch import Tensor, nn
 
-from robustgap.config import checks
+from robustgap.config import checks, reading
 from robustgap.config.component import Component
-from robustgap.config.location import CONF
 from robustgap.config.measuring import ERRORS, Sampling
-from robustgap.config.recipe import Attack
 from robustgap.errors import Refusal, one_line, suggest
 from robustgap.measures import autoattack, error_rates
 from robustgap.measures.inputs import as_images
@@ -68,7 +65,7 @@ def evaluate(
     if init is not None and not isinstance(init, Mapping):
         raise Refusal(f"init must be a state dict, not a {type(init).__name__}.")
     chosen = _choose(measures, settings or {})
-    attack = _attack(eps, steps, step_size, norm)
+    attack = reading.attack({"eps": eps, "steps": steps, "step_size": step_size, "norm": norm})
     sampling = Sampling(
         checks.whole("examples", examples),
         checks.whole("few_examples", few_examples),
@@ -94,23 +91,12 @@ def evaluate(
     return Evaluation(records)
 
 
-def catalogue(*options: str) -> dict[str, Component]:
-    """The measures of these files in conf/measures/, by name."""
-    return {
-        name: Component(entry.pop("_target_"), revision=entry.pop("revision", None), params=entry)
-        for option in options
-        for name, entry in yaml.safe_load(
-            (CONF / "measures" / f"{option}.yaml").read_text()
-        ).items()
-    }
-
-
 def _choose(
     names: Iterable[str] | None, settings: Mapping[str, Mapping[str, Any]]
 ) -> dict[str, Component]:
-    known = catalogue("errors", "kim2023", "dispersion", "autoattack")
+    known = reading.catalogue(*reading.BUILT_IN_MEASURES)
     if names is None:
-        names = catalogue("kim2023")
+        names = reading.catalogue("kim2023")
     chosen = {}
     for name in [ERRORS, *([names] if isinstance(names, str) else names)]:
         if name in error_rates.COLUMNS:
@@ -123,12 +109,3 @@ def _choose(
     for name in settings.keys() - chosen.keys():
         raise Refusal(f"settings names '{name}', which is not among the measures. Add it there.")
     return chosen
-
-
-def _attack(eps: float, steps: int, step_size: float | None, norm: str) -> Attack:
-    norm, eps = checks.choice("norm", norm, ("linf", "l2")), checks.number("eps", eps)
-    if norm == "linf" and eps >= 1:
-        raise Refusal(f"eps={eps:g} spans every image, as pixels lie in [0, 1]. Try {eps:g}/255.")
-    if step_size is not None:
-        step_size = checks.number("step_size", step_size)
-    return Attack.of(eps, checks.whole("steps", steps), step_size, norm)

@@ -13,6 +13,7 @@ from robustgap.errors import Refusal
 from robustgap.measures.networks import layers
 from robustgap.measures.numerics import Undefined, finite, loss, norm, wrong
 from robustgap.measures.probe import Probe
+from robustgap.models.frozen import quick_copy
 from robustgap.store.values import Value
 
 KEPT_NOISE_BYTES = 2**31  # ten draws for a WRN-34-10; larger noise is drawn again at each sigma
@@ -79,7 +80,7 @@ def _noise_test(
     parameters = [p.requires_grad_(False) for p in used.values()]
     weights = [p.clone() for p in parameters]
     batches = list(examples.batches(probe.batch_size))
-    noise, quick = _gaussian_draws(probe, weights, draws), probe.networks.quickened(model)
+    noise, quick = _gaussian_draws(probe, weights, draws), quick_copy(model, probe.networks.x)
 
     def mistakes(x: Tensor, y: Tensor) -> int:
         logits = quick(x)  # large noise can overflow, and that is no correct answer
@@ -131,7 +132,7 @@ def average_flat(probe: Probe, rho: float = 0.5, draws: int = 10) -> Value:
     # Each attack begins where the unperturbed one did, so that rho 0 gives 0.
     batches = [(*probe.train.batch(i), probe.start("train", i)) for i in probe.split(index)]
     base = loss(probe.logits(pgd=True), probe.examples().y)[: len(index)]
-    quick, rows = probe.networks.quickened(model, probe.precision), []
+    quick, rows = quick_copy(model, probe.networks.x, probe.precision), []
     for draw in range(draws):
         generator = probe.generator("average_flat", draw)
         for parameter, weight in zip(parameters, weights, strict=True):

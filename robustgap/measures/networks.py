@@ -2,33 +2,15 @@
 
 import re
 from collections.abc import Iterable
-from contextlib import suppress
 from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 
-from robustgap.attacks import input_gradient
 from robustgap.errors import Refusal
 from robustgap.measures.numerics import Undefined, finite
 from robustgap.models import fusion
-from robustgap.models.frozen import FrozenCopy
-
-
-class _Unchanged:
-    """Stands in for a `FrozenCopy` of a model that has none."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self.model = model
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.model(x)
-
-    def refresh(self) -> None:
-        pass
-
-
-Quick = FrozenCopy | _Unchanged
+from robustgap.models.frozen import Quick, quick_copy
 
 
 class Networks:
@@ -51,24 +33,13 @@ class Networks:
     @cached_property
     def quick(self) -> Quick:
         """The same float32 function at less cost."""
-        return self.quickened(self.model)
+        return quick_copy(self.model, self.x)
 
     @cached_property
     def attacked(self) -> Quick:
         """For the directions of attacks, which alone may come from a lower precision."""
         exact = self.precision == "fp32"
-        return self.quick if exact else self.quickened(self.model, self.precision)
-
-    def quickened(self, model: nn.Module, precision: str = "fp32") -> Quick:
-        """A quick form of `model`, which takes up changed weights at each `refresh`."""
-        with suppress(Exception):  # anyone's model may object, say by `view` on channels-last
-            quick = FrozenCopy(model, self.x)
-            if fusion.same_logits(model, quick, self.x):
-                if precision != "fp32":
-                    quick = FrozenCopy(model, self.x, precision)
-                input_gradient(quick, self.x, lambda logits: logits[:, 0])
-                return quick
-        return _Unchanged(model)
+        return self.quick if exact else quick_copy(self.model, self.x, self.precision)
 
     @property
     def fused(self) -> nn.Module:

@@ -110,6 +110,8 @@ def _from_zoo(name: str, request: Request, data: Data, runtime: Runtime) -> _Sub
 def _measure(
     name: str, subject: _Subject, request: Request, data: Data, runtime: Runtime
 ) -> Measured:
+    precision = devices.choose_precision(request.precision, subject.net, data.train.device)
+
     @cache
     def probe() -> Probe:
         return Probe(
@@ -120,14 +122,14 @@ def _measure(
             request.measuring.sampling,
             init=subject.init,
             batch_size=runtime.eval_batch_size,
-            precision=devices.choose_precision(request.precision, subject.net, data.train.device),
+            precision=precision,
         )
 
     weights = checkpoints.digest(subject.net.state_dict())
     split = replace(request.dataset, mean=None, std=None)
     # Rounded, since a file holds in float32 what a user types in decimals.
     normalization = [[round(one, 6) for one in part] for part in subject.normalization]
-    key = fingerprint([subject.architecture, normalization, split, data.digest])
+    key = fingerprint([subject.architecture, normalization, split, data.digest, precision])
     run = Run(runtime.out / "checkpoints" / weights / key)
     found: values.Values = {}
     computed, failure = 0, None

@@ -1,14 +1,15 @@
 """A frozen copy of a network that is quick to attack."""
 
-import copy
 from collections import defaultdict
+from contextlib import suppress
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from robustgap.devices import autocast
-from robustgap.models.fusion import fold_pairs, folded
+from robustgap.attacks import evaluating, input_gradient
+from robustgap.devices import autocast, exact_float32
+from robustgap.models.fusion import duplicate, fold_pairs, folded, same_logits
 
 # On a CPU, a conv whose inputs times outputs are this few is quicker as one matrix product.
 MATRIX_ENTRIES = 2**17
@@ -23,7 +24,7 @@ class FrozenCopy:
 
     def __init__(self, model: nn.Module, example: Tensor, precision: str = "fp32") -> None:
         self.model, self.precision = model, precision
-        self.net = copy.deepcopy(model).eval().requires_grad_(False)
+        self.net = duplicate(model).eval().requires_grad_(False)
         self.net.zero_grad()
         self.pairs = []
         for layer_name, norm_name in fold_pairs(model):
@@ -68,6 +69,36 @@ class FrozenCopy:
             matrix.refresh()
 
 
+class Original:
+    """The model itself in eval mode, where a `FrozenCopy` of it would not work."""
+
+    def __init__(self, model: nn.Module, precision: str) -> None:
+        self.model, self.precision = model, precision
+
+    def __call__(self, x: Tensor) -> Tensor:
+        with evaluating(self.model), autocast(x.device, self.precision):
+            return self.model(x).to(x.dtype)
+
+    def refresh(self) -> None:
+        pass
+
+
+Quick = FrozenCopy | Original
+
+
+def quick_copy(model: nn.Module, example: Tensor, precision: str = "fp32") -> Quick:
+    """A `FrozenCopy`, if on `example` it gives the model's logits and a gradient."""
+    # Anyone's model may object, say by calling `view` on a channels-last tensor.
+    with suppress(Exception), evaluating(model), exact_float32(example.device):
+        quick = FrozenCopy(model, example)
+        if same_logits(model, quick, example):
+            if precision != "fp32":
+                quick = FrozenCopy(model, example, precision)
+            input_gradient(quick, example, lambda logits: logits[:, 0])
+            return quick
+    return Original(model, precision)
+
+
 class ConvAsMatrix(nn.Module):
     """A conv on inputs of one small shape, as the matrix that it amounts to."""
 
@@ -105,7 +136,7 @@ def _tensors(model: nn.Module) -> dict[str, Tensor]:
 def _small_convs(net: nn.Module, example: Tensor) -> dict[str, torch.Size]:
     """The input shape of each plain conv that is called once and is small enough."""
     calls = defaultdict(list)
-    convs = {
+    convs: dict[nn.Module, str] = {
         module: name
         for name, module in net.named_modules()
         if name

@@ -101,6 +101,9 @@ def run_all(tasks: Sequence[Task], runtimes: Sequence[Runtime]) -> int:
                         how = f"failed: {content}" if kind == "failed" else f"{content:.1f} s"
                         label = f"{task.id} {describe(task.labels)}"
                         print(f"[{ended}/{len(tasks)}] {label}: {how}", flush=True)
+                    if kind == "failed" and worker.runtime.device != "cpu":
+                        worker.process.kill()  # some CUDA errors stay with their process
+                        worker.process.join()
                     if not worker.process.is_alive():
                         workers[index] = _start(worker.runtime, worker.bar)
         finally:
@@ -155,7 +158,8 @@ def _start(runtime: Runtime, bar: TaskID) -> _Worker:
 
 def _serve(pipe: Connection, runtime: Runtime) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends its workers
-    logging.disable(logging.WARNING)  # the report gathers the flags behind such warnings
+    # The report gathers the flags behind these warnings.
+    logging.getLogger("robustgap.measures").setLevel(logging.ERROR)
     from robustgap.scheduling import work
 
     def tell(kind: str, content: object = None) -> None:

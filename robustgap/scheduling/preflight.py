@@ -21,6 +21,8 @@ def check(tasks: Sequence[Task], runtime: Runtime) -> None:
         for task in tasks
         for part in (task.recipe.model, task.recipe.method, *task.measuring.measures.values())
     }
+    if "robustgap.measures.gap_autoattack" in targets and find_spec("pyautoattack") is None:
+        raise Refusal("The AutoAttack gap needs its package: pip install pyautoattack")
     for target in sorted(targets):
         package, dot, _ = target.partition(".")
         if not (package and dot) or find_spec(package) is None:

@@ -18,4 +18,5 @@ def report_study(plan: Plan, out: Path, settings: AnalysisSettings, name: str | 
     else:
         table, measures, study = collect(plan, out)
         summary = write_report(table, folder, settings, name=name, measures=measures, study=study)
+        summary = "\n".join([summary, *study.notes])
     return f"{summary}\nReport: {folder / 'index.html'}"

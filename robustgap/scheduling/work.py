@@ -2,7 +2,7 @@
 
 import dataclasses
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, partial
 
@@ -53,13 +53,8 @@ def measure_task(task: Task, runtime: Runtime) -> int:
             if checkpoint in ("best", "last") and result.best_epoch == result.epochs:
                 _copy_from_twin(run, task, checkpoint)
             try:
-                computed += len(
-                    measure_missing(
-                        run.measures(checkpoint),
-                        task.measuring,
-                        lambda name=checkpoint: _probe(run, name, task, data(), runtime),  # type: ignore[misc]
-                    )
-                )
+                probe = partial(_probe, run, checkpoint, task, data, runtime)
+                computed += len(measure_missing(run.measures(checkpoint), task.measuring, probe))
             except Exception as error:  # the other checkpoints still get their turn
                 errors.append(error)
         if errors:
@@ -73,7 +68,10 @@ def _data(run: Run, recipe: Recipe, runtime: Runtime, device: torch.device) -> D
     return induced.induced_data(run, recipe, data, runtime) if recipe.induced else data
 
 
-def _probe(run: Run, checkpoint: str, task: Task, data: Data, runtime: Runtime) -> Probe:
+def _probe(
+    run: Run, checkpoint: str, task: Task, load: Callable[[], Data], runtime: Runtime
+) -> Probe:
+    data = load()
     return Probe(
         stored_network(run, checkpoint, task.recipe, data),
         data.train,
@@ -83,7 +81,7 @@ def _probe(run: Run, checkpoint: str, task: Task, data: Data, runtime: Runtime) 
         init=load_tensors(run.weights("init"))[0],
         training_attack=task.recipe.attack,
         batch_size=runtime.eval_batch_size,
-        precision=(run.record() or {})["precision_used"],
+        precision=run.started()["precision_used"],
     )
 
 

@@ -3,7 +3,7 @@
 import json
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,11 @@ TEMPORARY = ".*.tmp"
 
 
 def damaged(path: Path, cause: object) -> Refusal:
+    primary = path.name == "run.json" or (path.suffix == ".safetensors" and path.stem != "state")
+    moved = "its run's folder" if primary else "it"
     return Refusal(
         f"{path} is damaged ({cause}). It was left as it is: restore it from a backup, "
-        "or move it away to have it made again."
+        f"or move {moved} away to have it made again."
     )
 
 
@@ -50,6 +52,17 @@ def _sync(path: Path) -> None:
 def write_bytes(path: Path, content: bytes) -> None:
     with atomic(path) as temporary:
         temporary.write_bytes(content)
+
+
+def write_array(path: Path, shape: tuple[int, ...], dtype: str, chunks: Iterable[Any]) -> None:
+    """An .npy file from numpy arrays that follow one another along the first axis."""
+    from numpy.lib.format import write_array_header_1_0
+
+    # Plain writes: through a memory map, a full disk kills the process without a message.
+    with atomic(path) as temporary, temporary.open("wb") as file:
+        write_array_header_1_0(file, {"descr": dtype, "fortran_order": False, "shape": shape})
+        for chunk in chunks:
+            file.write(chunk.tobytes())
 
 
 def write_text(path: Path, text: str) -> None:

@@ -86,10 +86,15 @@ class Run:
     def save_record(self, record: dict[str, Any]) -> None:
         write_json(self.folder / "run.json", to_record({"format": FORMAT, **record}))
 
-    def recipe(self) -> tuple[Recipe, Labels]:
+    def started(self) -> dict[str, Any]:
+        """run.json, which must be there."""
         record = self.record()
         if record is None:
-            raise Refusal(f"There is no run at {self.folder}. `robustgap status` lists the runs.")
+            raise Refusal(f"{self.folder} has no run.json. `robustgap status` lists the runs.")
+        return record
+
+    def recipe(self) -> tuple[Recipe, Labels]:
+        record = self.started()
         try:
             return from_record(Recipe, record["recipe"]), record["labels"]
         except (KeyError, TypeError, ValueError) as error:

@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from robustgap.models.fusion import LAYERS
 from robustgap.training.methods import Loss
-
-LAYERS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear)
 
 
 def awp_backward(model: nn.Module, loss: Loss, rho: float) -> Tensor:

@@ -75,8 +75,14 @@ def _capture(step: Step, x: Tensor, y: Tensor) -> None:
         side = torch.cuda.Stream()
         side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):
-            for _ in range(3):  # lets cuDNN choose its kernels before they are recorded
-                step.backward(x, y)
+            # The first passes let cuDNN choose its kernels. The last raises if the step waits for
+            # the GPU, since a recording that fails halfway leaves the generator unusable.
+            for mode in "default", "default", "error":
+                torch.cuda.set_sync_debug_mode(mode)
+                try:
+                    step.backward(x, y)
+                finally:
+                    torch.cuda.set_sync_debug_mode("default")
                 step.model.zero_grad()
         torch.cuda.current_stream().wait_stream(side)
         with torch.cuda.graph(graph):

@@ -5,6 +5,7 @@ resumed run sees the very same data. Being large, it is dropped once the run is 
 """
 
 import shutil
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,8 +20,8 @@ from robustgap.config.runtime import Runtime
 from robustgap.data.images import Images
 from robustgap.data.loading import Data
 from robustgap.errors import Refusal
-from robustgap.models.frozen import FrozenCopy
-from robustgap.store.files import atomic, damaged
+from robustgap.models.frozen import quick_copy
+from robustgap.store.files import damaged, write_array
 from robustgap.store.run import Result, Run
 from robustgap.training.setup import check_digests, stored_network
 
@@ -59,18 +60,17 @@ def end_if_orphaned(run: Run, task: Task, runtime: Runtime) -> bool:
 def _write(path: Path, split: str, recipe: Recipe, clean: Data, runtime: Runtime) -> None:
     assert recipe.induced is not None
     parent, images = Run.at(runtime.out, recipe.induced.parent), getattr(clean, split)
-    trained, record = parent.recipe()[0], parent.record() or {}
+    trained, record = parent.recipe()[0], parent.started()
     check_digests(parent, clean, runtime)
     attack = trained.attack or trained.selection.attack
     # The architecture is the same, and this way no function named by a stored file is run.
     model = stored_network(parent, kept(recipe.induced.epoch), recipe, clean)
-    network = FrozenCopy(model, images.batch(slice(0, 2))[0], record["precision_used"])
+    network = quick_copy(model, images.batch(slice(0, 2))[0], record["precision_used"])
     generator = torch.Generator(images.device).manual_seed(derive_seed(recipe.induced, split))
-    header = {"descr": "<f4", "fortran_order": False, "shape": (len(images), *images.shape)}
-    # Plain writes, since a full disk would kill a process that writes through a memory map.
-    with atomic(path) as temporary, temporary.open("wb") as file:
-        np.lib.format.write_array_header_1_0(file, header)
+
+    def attacked() -> Iterator[np.ndarray]:
         for x, y in images.batches(BATCH_SIZE):
             start = attacks.uniform_start(x, attack, generator)
-            attacked = attacks.pgd(network, x, attacks.cross_entropy(y), attack, start)
-            file.write(attacked.cpu().numpy().tobytes())
+            yield attacks.pgd(network, x, attacks.cross_entropy(y), attack, start).cpu().numpy()
+
+    write_array(path, (len(images), *images.shape), "<f4", attacked())

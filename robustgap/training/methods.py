@@ -24,15 +24,19 @@ class Attacker:
 
     network: Network
     attack: Attack
+    exact: Network  # the same network in float32
 
     def cross_entropy(self, x: Tensor, y: Tensor) -> Tensor:
         start = attacks.uniform_start(x, self.attack, None)
         return attacks.pgd(self.network, x, attacks.cross_entropy(y), self.attack, start)
 
     def kl(self, x: Tensor) -> Tensor:
-        with torch.no_grad(), attacks.evaluating(self.network):
-            objective = attacks.divergence_from(self.network(x))
-        return attacks.pgd(self.network, x, objective, self.attack, attacks.gaussian_start(x, None))
+        # The start is about as small as bfloat16's rounding, which blurs the first step's
+        # direction. Later steps make up for that, but a single one would stay weak.
+        network = self.exact if self.attack.steps == 1 else self.network
+        with torch.no_grad(), attacks.evaluating(network):
+            objective = attacks.divergence_from(network(x))
+        return attacks.pgd(network, x, objective, self.attack, attacks.gaussian_start(x, None))
 
 
 def standard(model: Network, x: Tensor, y: Tensor, attacker: None) -> Loss:

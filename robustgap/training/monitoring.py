@@ -12,14 +12,14 @@ from robustgap.config.runtime import Runtime
 from robustgap.data.images import Images
 from robustgap.data.loading import Data
 from robustgap.devices import exact_float32
-from robustgap.models.frozen import FrozenCopy
+from robustgap.models.frozen import Quick
 from robustgap.store.run import History
 
 TEST_SELECTION_SIZE = 1024
 
 
 def epoch_errors(
-    model: nn.Module, frozen: FrozenCopy, data: Data, recipe: Recipe, runtime: Runtime, epoch: int
+    model: nn.Module, frozen: Quick, data: Data, recipe: Recipe, runtime: Runtime, epoch: int
 ) -> dict[str, float]:
     """Clean and robust errors in percent; NaN for a split that is not evaluated at this epoch."""
     splits: dict[str, Images | None] = {"val": selection_images(data, recipe)}
@@ -42,7 +42,7 @@ def selection_images(data: Data, recipe: Recipe) -> Images:
 
 @torch.no_grad()
 def _errors(
-    model: nn.Module, frozen: FrozenCopy, images: Images, recipe: Recipe, batch_size: int
+    model: nn.Module, frozen: Quick, images: Images, recipe: Recipe, batch_size: int
 ) -> tuple[float, float]:
     attack, device = recipe.selection.attack, images.device
     # Its own generator, the same each epoch, drawn once: the batch size changes nothing.

@@ -4,6 +4,8 @@ One file, the state, is the commit point. `best`, the kept epochs and history.cs
 it, and derived again on resuming, so a kill between two writes cannot leave them at odds.
 """
 
+import shutil
+
 import torch
 from torch import nn
 
@@ -29,10 +31,13 @@ def restore(run: Run, recipe: Recipe, model: nn.Module, descent: Descent) -> His
                 tensor.copy_(tensors.pop(name))
         model.load_state_dict(tensors)
         history = notes["history"]
+    elif run.weights("last").exists() and len(run.history()) == recipe.epochs:
+        return run.history()  # finished, and only result.json is gone
     elif run.weights("init").exists():
         model.load_state_dict(load_tensors(run.weights("init"))[0])
     else:
         save_tensors(run.weights("init"), model.state_dict())
+    shutil.rmtree(run.folder / "measures", ignore_errors=True)  # any are of earlier weights
     _derive(run, recipe, model, history)
     return history
 

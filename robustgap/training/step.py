@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from robustgap.attacks import Network
 from robustgap.config.recipe import Recipe
 from robustgap.devices import autocast
-from robustgap.models.frozen import FrozenCopy
+from robustgap.models.frozen import quick_copy
 from robustgap.training.awp import awp_backward
 from robustgap.training.descent import Descent
 from robustgap.training.methods import Attacker
@@ -18,7 +18,7 @@ class Step:
         self.model, self.recipe, self.precision = model, recipe, precision
         self.method = recipe.method.load(supplied=("model", "x", "y", "attacker"))
         self.descent = Descent(model, recipe.optimizer)
-        self.frozen = FrozenCopy(model, example, precision)
+        self.frozen = quick_copy(model, example, precision)
         # The two networks as the step calls them; compiling replaces these.
         self.trained: Network = self._forward
         self.attacked: Network = self.frozen
@@ -34,7 +34,7 @@ class Step:
         attacker = None
         if self.recipe.attack:
             self.frozen.refresh()
-            attacker = Attacker(self.attacked, self.recipe.attack)
+            attacker = Attacker(self.attacked, self.recipe.attack, self.model)
         loss = self.method(self.trained, x, y, attacker)
         if self.recipe.optimizer.rho:
             return awp_backward(self.model, loss, self.recipe.optimizer.rho)

@@ -8,10 +8,10 @@ from torch import nn
 
 from robustgap.config.component import Component
 from robustgap.config.measuring import Sampling
+from robustgap.config.reading import catalogue
 from robustgap.config.recipe import Attack
 from robustgap.data.images import Images
 from robustgap.measures import Probe
-from robustgap.measures.evaluation import catalogue
 from robustgap.measures.running import compute
 
 KNOWN = catalogue("errors", "clean_errors", "kim2023", "dispersion", "autoattack")

@@ -17,9 +17,9 @@ from torch import nn
 
 from robustgap.config.component import Component
 from robustgap.config.measuring import Measuring, Sampling
+from robustgap.config.reading import catalogue
 from robustgap.config.recipe import Attack
 from robustgap.measures import Value
-from robustgap.measures.evaluation import catalogue
 from robustgap.measures.running import compute, measure_missing
 from robustgap.store import values
 

@@ -10,6 +10,7 @@ import torch
 from helpers import tiny
 
 from robustgap import devices
+from robustgap.config.component import Component
 from robustgap.data.images import Images
 from robustgap.errors import Refusal
 from robustgap.scheduling import work
@@ -261,3 +262,36 @@ def test_a_compiled_run_ends_where_an_eager_one_does(tmp_path, monkeypatch):
     fallen_back, note = trained("fallback", True)
     assert note.startswith("off: ")
     torch.testing.assert_close(fallen_back, eager, rtol=0, atol=0)
+
+
+class Viewing(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.convs = torch.nn.Sequential(torch.nn.Conv2d(1, 40, 1), torch.nn.Conv2d(40, 4, 1))
+        self.linear = torch.nn.Linear(256, 10)
+
+    def forward(self, x):
+        return self.linear(self.convs(x).view(len(x), -1))
+
+
+def test_a_model_that_objects_to_channels_last_trains(tmp_path, monkeypatch):
+    monkeypatch.setattr(setup.models, "build", lambda *_: Viewing())
+    task, runtime, _ = tiny(tmp_path)
+    task = changed(task, model=Component("mine.viewing"))
+    work.train_task(task, runtime)
+    assert Run.at(tmp_path, task.id).result().status == "done"
+
+
+def test_a_lost_result_is_rebuilt_and_a_retraining_drops_old_measures(tmp_path):
+    task, runtime, run = tiny(tmp_path)
+    work.train_task(task, runtime)
+    work.measure_task(task, runtime)
+    result = run.result()
+    (run.folder / "result.json").unlink()
+    work.train_task(task, runtime, stop_after(1))
+    assert run.result().best_epoch == result.best_epoch and work.measure_task(task, runtime) == 0
+
+    (run.folder / "result.json").unlink()
+    run.weights("last").unlink()
+    work.train_task(task, runtime)
+    assert work.measure_task(task, runtime) == 9

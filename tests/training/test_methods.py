@@ -11,6 +11,7 @@ from torch import nn
 from robustgap import attacks, models, training
 from robustgap.config.component import Component
 from robustgap.config.recipe import Attack, Optimizer
+from robustgap.models.frozen import FrozenCopy
 from robustgap.training.awp import awp_backward
 from robustgap.training.descent import Descent
 from robustgap.training.step import Step
@@ -157,4 +158,5 @@ def test_a_step_never_reads_a_value_from_the_device(tmp_path):
         model, x, y = (part.to("meta") for part in problem())
         step = Step(model, recipe, "fp32", x)
         step.trained = model
+        step.frozen = step.attacked = FrozenCopy(model, x)
         assert step(x, y, 0.1).shape == ()

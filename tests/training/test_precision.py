@@ -11,6 +11,7 @@ from measures.measuring import digits, trained
 from robustgap import attacks, models
 from robustgap.config.recipe import Attack
 from robustgap.models.frozen import FrozenCopy
+from robustgap.training import Attacker
 
 
 def cifar(folder):
@@ -51,3 +52,12 @@ def test_the_bfloat16_attack_is_within_half_a_point(test_data, case):
     print(case.__name__, accuracies)
     assert 20 < accuracies[0] < 95
     assert accuracies[1] == pytest.approx(accuracies[0], abs=0.5)
+
+
+def test_a_one_step_kl_attack_is_made_in_float32():
+    model, x, _, eps = batch_norm(None)
+    found = []
+    for network in model, FrozenCopy(model, x, "bf16"):
+        torch.manual_seed(0)
+        found.append(Attacker(network, Attack.of(eps, 1), model).kl(x[:64]))
+    assert torch.equal(*found)

@@ -71,6 +71,7 @@ def _caveats(found: Trajectories) -> Iterator[str]:
             f"{unfitted} of {table['ide_train_error'].count()} IDEs ended above {FITTED:g}% "
             "training error, and the paper's claim assumes about 0. Raise induced.epochs."
         )
+    yield from found.study.notes
     for name, caveat in found.study.caveats.items():
         yield f"{name}: {caveat}."
 

@@ -1,0 +1,3 @@
+# For Reduced ImageNet.
+padding: 8
+flip: true
