@@ -75,6 +75,7 @@ def exact_float32(device: torch.device) -> Iterator[None]:
     """True float32 for reported values: no TF32, and no autocast of the caller's."""
     backends = torch.backends
     exact: str | bool
+    switches: tuple[object, ...]
     if hasattr(backends, "fp32_precision"):  # from torch 2.9, which raises if the two are mixed
         name, exact = "fp32_precision", "ieee"
         switches = attrgetter("cuda.matmul", "cudnn.conv", "mkldnn.matmul", "mkldnn.conv")(backends)

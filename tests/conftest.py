@@ -10,7 +10,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 @pytest.fixture(scope="session")
 def test_data():
-    """The folder of public data and checkpoints that docs/development.md describes."""
+    """The folder of public data and checkpoints that docs/extending.md describes."""
     folder = Path(os.environ.get("ROBUSTGAP_TEST_DATA", ROOT.parent / "shared" / "data"))
     if not folder.is_dir():
         skip_or_fail(f"no public test data at {folder}; set ROBUSTGAP_TEST_DATA")

@@ -31,7 +31,8 @@ def mnist(folder):
     model, file = public_models.mnist(), folder / "checkpoints/mnist_pgd_madry.pth"
     model.load_state_dict(torch.load(file, "cpu", weights_only=True))
     x, y = read("t10k-images*", 16).view(-1, 1, 28, 28), read("t10k-labels*", 8)
-    return model, x[:1000] / 255, y[:1000].long(), 0.3
+    # On 1,000 images, two float32 attacks from different starts differ by up to a point.
+    return model, x[:4000] / 255, y[:4000].long(), 0.3
 
 
 def batch_norm(_):
