@@ -18,7 +18,7 @@ from robustgap.errors import Refusal
 from robustgap.scheduling import local, preflight, summary
 from robustgap.scheduling.preview import preview
 from robustgap.scheduling.slurm import submitting
-from robustgap.scheduling.slurm.ledger import Queue
+from robustgap.scheduling.slurm.ledger import Queue, read_queue
 from robustgap.scheduling.survey import survey
 from robustgap.store.plans import save_plan
 
@@ -50,6 +50,14 @@ def study(composed: Composed) -> None:
 
 def _run_here(plan: Plan, runtime: Runtime, site: cluster.Local) -> int:
     """Returns how many runs failed or are damaged."""
+    queue = read_queue(runtime.out, seconds=10)
+    if queued := sum(
+        bool(queue.live(t.id, "train") + queue.live(t.id, "measure")) for t in plan.tasks
+    ):
+        raise Refusal(
+            f"SLURM has jobs for {summary.many(queued, 'run')} of this study, which would wait "
+            "for this machine. Add cluster=slurm, or end them first with cancel=true."
+        )
     standings = survey(plan.tasks, runtime.out, Queue([]))
     pending = [task for task, s in zip(plan.tasks, standings, strict=True) if s.stage]
     preflight.check(pending, runtime)

@@ -55,7 +55,7 @@ def label(measure: str) -> str:
 
 def text(value: object) -> str:
     """A cell as text: empty if it is missing, and 1.0 as 1."""
-    if pd.isna(value):
+    if pd.api.types.is_scalar(value) and pd.isna(value):
         return ""
     if isinstance(value, float | np.floating):
         return repr(float(value)).removesuffix(".0")

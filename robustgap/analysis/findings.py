@@ -72,15 +72,17 @@ class Findings:
 
     def facts(self, models: Models, tau: bool = True) -> str:
         """The end of every caption: n, the attack, the checkpoint rule and the tau variant."""
-        if self.study:
+        where = self.rows.settings.where
+        if self.study and not where:  # a filter may leave only some attacks or checkpoints
             attack, rule = self.study.attack, self.study.checkpoint_rule
         else:
             attack, rule = listing(self.values("attack"), 3), listing(self.values("checkpoint"), 3)
             if "best" in self.values("checkpoint") and self.values("selected_on"):
                 rule += f", the best chosen on {listing(self.values('selected_on'))} data"
+        kept = f" where {where}" if where else ""
         variant = f" Kendall's tau-{models.settings.tau}." if tau else ""
         return (
-            f"n = {size(models)}. Attack: {attack.rstrip('.') or 'not stated'}. "
+            f"n = {size(models)}{kept}. Attack: {attack.rstrip('.') or 'not stated'}. "
             f"Checkpoints: {rule.rstrip('.') or 'not stated'}.{variant}"
         )
 

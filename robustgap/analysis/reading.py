@@ -16,7 +16,9 @@ from robustgap.errors import Refusal
 
 Rows = list[tuple[int, list[str]]]  # each with its line number
 _EXTRA = "Install it with: pip install 'robustgap[tables]'."
-_SUMMARY = re.compile(r"(grand )?(totals?|sum|mean|average):?", re.I)
+_SUMMARY = re.compile(
+    r"(grand )?(totals?|sum|mean|average|avg|median|std|sd|stdev|min|max|count):?", re.I
+)
 
 
 def read_table(path: str | Path) -> pd.DataFrame:
@@ -174,9 +176,8 @@ def _check_rows(body: Rows, header: list[str]) -> None:
                 f"Line {line} has {len(row)} cells but the header has {width}. Complete or "
                 "remove the line, and put quotes round cells that hold the separator."
             )
-    if body:
-        line, last = body[-1]
+    for line, last in body[:-9:-1]:
         word = next(cell for cell in last if cell)
         place = last.index(word)
-        if _SUMMARY.fullmatch(word) and all(row[place] != word for _, row in body[:-1]):
+        if _SUMMARY.fullmatch(word) and sum(row[place] == word for _, row in body) == 1:
             raise Refusal(f"Line {line} ('{word}') is a summary, not a model. Remove it.")

@@ -108,6 +108,10 @@ def select(
         chosen = _default_measures(table, {*factors, *parts})
     else:
         chosen = [require(name, table, "a measure") for name in column_names("measures", measures)]
+    chosen = [name for name in chosen if [name] != parts]  # a target predicts itself
+    for key in "second_target", "baseline", "control":
+        if len(table) and getattr(settings, key) not in (None, getattr(AnalysisSettings, key)):
+            require(getattr(settings, key), table, f"the {key}")
     if not chosen and not unfinished:
         raise Refusal("The table has no column of numbers left to rank. Name some in measures=.")
 

@@ -97,7 +97,7 @@ def _compare(column: pd.Series, sign: str, value: str) -> pd.Series:
     equality = sign in ("==", "=", "!=")
     truth = _truth(column)
     if equality and truth is not None and value.lower() in _TRUTH:
-        return compare(truth, _TRUTH[value.lower()])
+        return compare(truth, _TRUTH[value.lower()]).fillna(sign == "!=")
     words = levels(column)
     if equality and not value:
         return compare(words, "").astype("boolean")
@@ -108,10 +108,9 @@ def _compare(column: pd.Series, sign: str, value: str) -> pd.Series:
         return compare(numbers, bound).fillna(sign == "!=") if equality else compare(numbers, bound)
     if not equality:
         raise Refusal(f"where: '{column.name}' holds text, so compare it with == or !=.")
-    absent, hint = value.casefold() not in set(words.str.casefold()), suggest(value, set(words))
-    # A slip of the pen would keep the very rows that were meant to go.
-    if sign == "!=" and absent and hint.startswith("Did"):
-        raise Refusal(f"where: no row has {column.name} '{value}'. {hint}")
+    # A slip of the pen would keep the rows that were meant to go, or drop the others.
+    if value.casefold() not in set(words.str.casefold()):
+        raise Refusal(f"where: no row has {column.name} '{value}'. {suggest(value, set(words))}")
     return compare(words.str.casefold(), value.casefold()).astype("boolean")
 
 

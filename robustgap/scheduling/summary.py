@@ -110,6 +110,8 @@ def report(name: str, out: Path, queue: Queue) -> dict[str, Any]:
                 found["state"] = "unknown"
             elif ending(job, out):
                 found["state"] = "failed"
+            elif page.exists():
+                found["state"] = "stale"
     return found
 
 
@@ -117,6 +119,7 @@ def report_line(found: dict[str, Any]) -> str:
     return "Report: " + {
         "written": "{path}",
         "todo": "not written yet",
+        "stale": "{path} is older than the last submission",
         "queued": "job {job} will write it",
         "unknown": "job {job} was to write it",
         "failed": "job {job} failed; its log is {log}",

@@ -247,3 +247,12 @@ def test_a_new_report_removes_its_own_stale_files_and_no_others(tmp_path):
     left = sorted(path.name for path in tmp_path.glob("*/*"))
     assert left == ["mine.csv", "new.csv", "new.md", "new.tex"]
     assert "| 0.00 |\n| – |" in (tmp_path / "tables" / "new.md").read_text("utf-8")
+
+
+def test_captions_follow_a_filter_and_a_part_of_the_grid_says_so(tmp_path, study_table, no_figures):
+    table = study_table().assign(path_norm=lambda rows: rows.planted)
+    study = replace(STUDY, paper_grid=True, expected_models=len(table))
+    write_report(table, tmp_path, replace(QUICK, where="early_stop == off"), study=study)
+    page = unescape((tmp_path / "index.html").read_text())
+    assert "where early_stop == off. Attack" in page and STUDY.checkpoint_rule not in page
+    assert "of its 1,344 settings" in page

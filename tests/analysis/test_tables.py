@@ -151,6 +151,8 @@ def test_where_keeps_the_rows_that_pass(where, nets):
         ("net > 3", "holds text"),
         ("gap > 9", "No row passes"),
         ("gap > 0 and net != wdie", "Did you mean 'wide'"),
+        ("ok or net == wdie", "Did you mean 'wide'"),
+        ("not net == zzz", "no row has net 'zzz'"),
     ],
 )
 def test_a_bad_where_is_refused(where, cause):
@@ -213,3 +215,16 @@ def test_a_bad_setting_is_refused_by_name(setting):
 def test_the_yaml_file_holds_the_default_settings():
     stored = yaml.safe_load((ROOT / "conf" / "analysis.yaml").read_text())
     assert stored == asdict(AnalysisSettings())
+
+
+def test_summary_rows_above_the_last_are_refused(tmp_path):
+    with pytest.raises(Refusal, match="is a summary"):
+        read(tmp_path, "net,gap,m\na,1,2\nb,2,3\nMean,1.5,2.5\nspread,1,1\n")
+
+
+def test_a_target_is_not_its_own_predictor_and_a_mistyped_baseline_is_refused(study_table):
+    table = study_table().assign(sizes=lambda rows: [[1, 2]] * len(rows))
+    assert chosen(table, ["planted", "noise"], target="planted").measures == ("noise",)
+    assert "sizes" not in chosen(table).measures
+    with pytest.raises(Refusal, match="avg_ce"):
+        chosen(table, baseline="avg_ce")

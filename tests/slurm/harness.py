@@ -80,13 +80,13 @@ def local_cluster(extra=""):
     with tempfile.TemporaryDirectory(prefix="slurm", dir="/tmp") as folder:
         env = os.environ | {"LOCAL_SLURM_EXTRA": extra}
         up = ["bash", HERE / "local-slurm", "up", folder]
-        started = subprocess.run(up, env=env, capture_output=True, text=True, timeout=120)
-        if started.returncode:
-            skip_or_fail(f"SLURM did not start: {started.stderr}")
-        try:
+        # Takes the cluster down when its input closes, so also when pytest is killed.
+        down = ["bash", "-c", 'read -r; exec bash "$0" down "$1"', HERE / "local-slurm", folder]
+        with subprocess.Popen(down, stdin=subprocess.PIPE, start_new_session=True):
+            started = subprocess.run(up, env=env, capture_output=True, text=True, timeout=120)
+            if started.returncode:
+                skip_or_fail(f"SLURM did not start: {started.stderr}")
             yield Cluster(folder)
-        finally:
-            subprocess.run(["bash", HERE / "local-slurm", "down", folder], timeout=120)
 
 
 class Desk:

@@ -35,7 +35,7 @@ def test_interrupted_and_edited_while_queued_a_study_gives_the_local_table(desk,
     assert epochs == {tag: desk.steps(tag) - 1 for tag in tags.values()}
 
     slurm("scancel", "--signal=USR2", training[warned])
-    slurm("scontrol", "requeue", training[requeued])
+    slurm("scontrol", "requeuehold", training[requeued])
     os.kill(process[killed], signal.SIGKILL)
     until(lambda: not os.path.exists(f"/proc/{process[requeued]}"))
     desk.go_on(tags[warned])
@@ -44,7 +44,7 @@ def test_interrupted_and_edited_while_queued_a_study_gives_the_local_table(desk,
     until(lambda: not os.path.exists(f"/proc/{process[preempted]}"))
     for job in requeued, killed, preempted:
         desk.go_on(tags[job])
-    slurm.release(training[4:] + slurm.jobs("measure-"))
+    slurm.release([training[requeued]] + training[4:] + slurm.jobs("measure-"))
 
     # The killed job is the only one that SLURM does not bring back.
     study_file.write_text(original)

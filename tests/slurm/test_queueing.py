@@ -38,6 +38,10 @@ def test_no_run_is_queued_twice_whoever_submits_and_however_the_grid_changes(des
     first = slurm.jobs("train-") + slurm.jobs("measure-")
     assert len(first) == 12 and len(slurm.jobs("report-")) == 1
 
+    assert "scontrol release" in said.partition("Earlier jobs are held")[2]
+    here = refused("study", *desk.arguments(6), cwd=desk.folder, env=desk.env)
+    assert "SLURM has jobs for 6 runs" in here
+
     assert "8 jobs in the queue for runs outside" in desk.study(2, *HELD)
     assert slurm.jobs("train-") + slurm.jobs("measure-") == first
     assert len(slurm.jobs("report-")) == 1
@@ -61,7 +65,7 @@ def test_a_submission_that_slurm_refuses_or_never_answers_leaves_nothing_queued(
     where = {"cwd": desk.folder, "env": desk.env}
     said = run("study", *arguments, "cluster.report.partition=nowhere", **where, code=2)
     assert "refused the report jobs" in said and "nowhere" in said and "Traceback" not in said
-    assert slurm.jobs() == []
+    assert slurm.jobs() == [] and not (desk.out / "studies/tiny/plan.json").exists()
 
     tools = desk.folder / "bin"
     tools.mkdir()

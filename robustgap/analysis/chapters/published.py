@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from robustgap.analysis import plots
-from robustgap.analysis.chapters import common, inventory
+from robustgap.analysis.chapters import common
 from robustgap.analysis.findings import Findings
 from robustgap.analysis.page import Block, Column, Figure, Table, fixed
 from robustgap.analysis.page.drawing import GREY
@@ -21,6 +21,7 @@ _TITLES = {
     "r2_gap": "R² gap",
     "r2_test_robust_acc": "R² accuracy",
 }
+PAPER_MODELS = 1344
 _PANELS = {
     "tau_gap_robust_models": "τ with the gap, robust models",
     "tau_test_robust_acc_all_models": "τ with test robust accuracy, all models",
@@ -63,8 +64,8 @@ def comparison(findings: Findings) -> Iterator[Block]:
             else "Nothing in the table shows that it is Kim et al.'s CIFAR-10 grid, so take it "
             "as a different experiment."
         )
-    elif findings.rows.settings.where or inventory.shortfall(findings):
-        status = "This is Kim et al.'s own grid, but not all of it."
+    elif (cells := len(findings.models.levels.drop_duplicates(list(study.factors)))) < PAPER_MODELS:
+        status = f"This is a part of Kim et al.'s grid: {cells:,} of its {PAPER_MODELS:,} settings."
     else:
         status = "This is Kim et al.'s own grid."
     yield status

@@ -9,7 +9,7 @@ import pandas as pd
 from robustgap.analysis import plots
 from robustgap.analysis.chapters.scatters import color_factor
 from robustgap.analysis.columns import count, levels, ordered
-from robustgap.analysis.findings import Findings
+from robustgap.analysis.findings import Findings, size
 from robustgap.analysis.page import Block, Column, Figure, Table
 from robustgap.analysis.page.drawing import COLORS
 from robustgap.analysis.selection import Models, Unsupported
@@ -72,10 +72,11 @@ def curves(findings: Findings) -> Iterator[Block]:
     caption = (
         "Robust error by epoch: the median over runs, in a band between the quartiles. Robust "
         "overfitting shows as held-out error that stalls or rises while training error falls. "
-        + findings.facts(models, tau=False)
+        "The curves come from training: PGD-10 at each run's own eps, on the validation split and "
+        f"on subsets of the others. n = {size(models)}."
     )
-    size = plots.WIDTH if columns > 1 else 3.9, 0.4 + 2.1 * math.ceil(len(panels) / columns)
-    yield Figure("training_curves", caption, draw, size)
+    inches = plots.WIDTH if columns > 1 else 3.9, 0.4 + 2.1 * math.ceil(len(panels) / columns)
+    yield Figure("training_curves", caption, draw, inches)
 
 
 def best_and_last(findings: Findings) -> Iterator[Block]:

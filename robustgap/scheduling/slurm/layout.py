@@ -59,7 +59,10 @@ def lay_out(
         measuring = queue.live(task.id, "measure")
         coming = queue.live(task.id, standing.stage or "")
         awaited |= {job.array_id for job in (*coming, *measuring)}
-        given = {item for job in measuring for item in job.array.gives[task.id]}
+        # One that is older than the training's job waits for an earlier attempt.
+        since = max((job.array.time for job in queue.live(task.id, "train")), default=0)
+        timely = (job for job in measuring if job.array.time >= since)
+        given = {item for job in timely for item in job.array.gives[task.id]}
         if standing.state in ("todo", "failed"):
             (train if standing.stage == "train" else measure).append(task)
         elif coming and not given.issuperset(wanted(task)):

@@ -48,18 +48,23 @@ def submit(plan: Plan, runtime: Runtime, site: Slurm, analysis: AnalysisSettings
         batches = lay_out(plan.tasks, standings, queue, site, limit)
         tasks = {task.id: task for batch in batches for pack in batch.packs for task in pack}
         preflight.check(list(tasks.values()), runtime)
-        save_plan(out, plan)
         print("\n".join([summary.headline(plan, standings), *_left_alone(plan, standings, queue)]))
 
         reports = [j for j in queue.of_study(plan.name) if j.live and j.array.stage == "report"]
         digest = _report_digest(plan, analysis)
-        if not tasks and any(digest in job.array.gives["report"] for job in reports):
+        work = [j for t in plan.tasks for s in ("train", "measure") for j in queue.live(t.id, s)]
+        newest = max((job.array.time for job in work), default=0)
+        if not tasks and any(
+            digest in job.array.gives["report"] and job.array.time >= newest for job in reports
+        ):
+            save_plan(out, plan)
             print("Nothing to submit: all that is missing is in the queue.")
             return True
         awaited = bool(batches[-1].after)
         if awaited:
             _send_all(batches, plan, runtime, site, analysis)
             print(_receipt(batches, plan, out, site))
+        save_plan(out, plan)  # only now, so that a refused grid does not replace the last one
         _cancel(reports, out)  # they would report on an earlier plan, or too soon
         return awaited
 
@@ -137,6 +142,10 @@ def _report_digest(plan: Plan, analysis: AnalysisSettings) -> str:
 def _left_alone(plan: Plan, standings: Sequence[Standing], queue: Queue) -> Iterator[str]:
     yield from summary.damaged(standings)
     yield from summary.strays(plan, queue)
+    ours = queue.of_study(plan.name)
+    held = {job.array_id for job in ours if job.entry and job.entry.reason == "JobHeldUser"}
+    if held:
+        yield f"Earlier jobs are held. Start them with: scontrol release {','.join(sorted(held))}"
     busy = [s for s in standings if s.state == "running" and not queue.live(s.id, s.stage or "")]
     if busy:
         yield (
