@@ -1,6 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
+# Python compiles and keeps only the modules that get used. pip would spend minutes on all of them.
+INSTALL := $(BIN)/pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test benchmark gpu
 
 demo: .venv/.installed
@@ -15,7 +19,7 @@ test: .venv/.installed-dev
 
 # The baseline's own requirements are years out of date, and its PGD needs none of them.
 benchmark: .venv/.installed-dev
-	$(BIN)/pip install --quiet --no-deps torchattacks==3.5.1 tqdm
+	$(INSTALL) --no-deps torchattacks==3.5.1 tqdm
 	$(BIN)/python -m benchmarks.training $(ARGS)
 	$(BIN)/python -m benchmarks.measures
 
@@ -30,10 +34,10 @@ $(BIN)/pip:
 
 .venv/.installed: pyproject.toml | $(BIN)/pip
 	@echo "Installing into .venv. PyTorch is large, so this takes a few minutes, once."
-	$(BIN)/pip install --quiet --editable .
+	$(INSTALL) --editable .
 	touch $@
 
 .venv/.installed-dev: pyproject.toml | $(BIN)/pip
 	@echo "Installing into .venv. PyTorch is large, so this takes a few minutes, once."
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(INSTALL) --editable '.[dev]'
 	touch $@ .venv/.installed

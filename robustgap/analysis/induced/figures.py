@@ -94,7 +94,7 @@ def dispersion(found: Trajectories, rows: pd.DataFrame, suffix: str) -> Iterator
         f"over seeds, from {details[sharp]['draws']:.0f} attacks each; few attacks widen a "
         f"histogram. {SPREAD}"
     )
-    yield Figure(f"figure2_dispersion{suffix}", caption, draw, (WIDTH * 1.2, 2.4))
+    yield Figure(f"figure2_dispersion{suffix}", caption, draw, (WIDTH, 2.3))
 
 
 def overfitting(found: Trajectories, rows: pd.DataFrame, suffix: str) -> Iterator[Block]:

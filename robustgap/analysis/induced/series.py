@@ -66,7 +66,11 @@ def gather(plan: Plan, out: Path) -> Trajectories:
         rows.append(row)
     table = pd.DataFrame(rows)
     table["flags"] = np.where(table["ide_train_error"] > FITTED, "ide_not_fitted", "")
-    return Trajectories(table, study, dispersions)
+    # The captions name the trajectories' attack: the other runs have none.
+    attacks = (str(task.measuring.attack) for task in plan.tasks if task.recipe.keep_epochs)
+    return Trajectories(
+        table, replace(study, attack="; ".join(dict.fromkeys(attacks))), dispersions
+    )
 
 
 def by_epoch(rows: pd.DataFrame, column: str) -> pd.DataFrame:
