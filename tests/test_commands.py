@@ -1,5 +1,6 @@
 """The commands as a user runs them."""
 
+import functools
 import os
 import random
 import re
@@ -130,7 +131,9 @@ def test_a_study_with_parts_from_outside_survives_ctrl_c_and_takes_a_new_measure
     args = (*STUDY, "--config-dir", "mine", "model=mlp", "grid.method=[standard,pairing]")
     args += ("epochs=12", "cluster.workers=1")
     runs, report = tmp_path / "outputs/runs", tmp_path / "outputs/reports/demo"
-    with start("study", *args, cwd=tmp_path, start_new_session=True) as process:
+    # A shell's background job ignores SIGINT, and passes that on to what it starts.
+    heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with start("study", *args, cwd=tmp_path, start_new_session=True, preexec_fn=heed) as process:
         wait_for(lambda: any(runs.glob("*/weights/state.*")), process)
         os.killpg(process.pid, signal.SIGINT)
         stopped = process.communicate()[0]

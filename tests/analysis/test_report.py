@@ -91,7 +91,10 @@ def test_captions_state_n_the_attack_the_checkpoint_rule_and_the_tau_variant(rep
     assert len(results) > 25
     for caption in results:
         assert re.search(r"n = \d+ models", caption)
-        assert STUDY.attack in caption and STUDY.checkpoint_rule in caption
+        if "training_curves" in caption:  # of every epoch, under the attack that picks the best
+            assert "PGD-10 at each run's own eps" in caption
+        else:
+            assert STUDY.attack in caption and STUDY.checkpoint_rule in caption
         assert "τ" not in caption or "tau-b" in caption
 
 
@@ -212,7 +215,8 @@ def test_a_study_with_few_rows_says_what_cannot_be_done(tmp_path, study_table, n
     assert len(read_table(tmp_path / "table.csv")) == rows
 
 
-@pytest.mark.filterwarnings("error")
+# matplotlib leaves its font files for the garbage collector to close.
+@pytest.mark.filterwarnings("error", "ignore::ResourceWarning")
 def test_figures_survive_two_models(tmp_path, study_table):
     table = study_table()[2:4].assign(log_prod_of_fro=np.inf, gap_autoattack=1.0)
     write_report(table, tmp_path, replace(QUICK, second_target=None), study=STUDY)
