@@ -129,32 +129,36 @@ def conv_peak(precision):
             for shape in ((batch, channels, side, side), (channels, channels, 3, 3))
         )
         best = min(
-            seconds(lambda x=x, w=weight: F.conv2d(x, w, padding=1), STEPS_A_TURN) for _ in range(5)
+            seconds(lambda x=x, w=weight: F.conv2d(x, w, padding=1), STEPS_A_TURN) for _ in range(3)
         )
         rates.append(2 * 9 * channels * x.numel() / best)
     return max(rates)
 
 
-def race(field, rounds, peaks):
+def race(field, rounds):
+    peaks = dict.fromkeys(("fp32", FAST), 0)
     context, turns = multiprocessing.get_context("spawn"), {who: [] for who in field}
     with ExitStack() as stack:
         pools = {who: stack.enter_context(ProcessPoolExecutor(1, context)) for who in field}
         for _ in range(rounds):
             for who in field:
                 turns[who].append(pools[who].submit(turn, who).result())
+                # After every turn, since one short look can fall on a busy moment.
+                peaks = {kind: max(peak, conv_peak(kind)) for kind, peak in peaks.items()}
     with torch.device("meta"), FlopCounterMode(display=False) as counter:
         network(field[0].model).eval()(torch.empty(1, 3, 32, 32))
     times = {who: statistics.median(time for time, _ in found) for who, found in turns.items()}
     for who, elapsed in times.items():
         rate = who.batch_size / elapsed
-        share = rate * who.forward_passes() * counter.get_total_flops()
-        share /= peaks["bf16" if who.precision == "bf16" else "fp32"]
+        peak = peaks["bf16" if who.precision == "bf16" else "fp32"]
+        share = f"{rate * who.forward_passes() * counter.get_total_flops() / peak:.0%}"
+        share += f" of {peak / 1e9:,.0f}"
         ratio = f"{times[Contestant(who.model, who.batch_size, who.method)] / elapsed:.2f}x"
         if who.awp:
             plain = Contestant(who.model, who.batch_size, who.method, who.precision)
             ratio = f"{elapsed / times[plain] - 1:.0%} slower than without"
         memory = turns[who][-1][1] / 1e9
-        print(f"| {who} | {rate:.2f} | {ratio} | {memory:.2f} | {share:.0%} |", flush=True)
+        print(f"| {who} | {rate:.2f} | {ratio} | {memory:.2f} | {share} |", flush=True)
 
 
 def main():
@@ -165,13 +169,10 @@ def main():
     args, gpu = parser.parse_args(), DEVICE.type == "cuda"
     others = ["resnet18:128", "wrn34_10:128"] if gpu else ["wrn28_10:8"]
     torch.backends.cudnn.benchmark = True
-    peaks = {precision: conv_peak(precision) for precision in {"fp32", FAST}}
     print(f"{devices.describe(DEVICE)}, torch {torch.__version__}")
     if FAST == "fp32":
         print("This machine has no hardware bfloat16, so all rows are float32.")
-    for precision, peak in peaks.items():
-        print(f"Convolution peak in {precision}: {peak / 1e9:,.0f} GFLOP/s")
-    print("\n| step | images/s | against the baseline | peak memory, GB | share of peak |")
+    print("\n| step | images/s | against the baseline | peak memory, GB | of peak GFLOP/s |")
     print("|---|--:|--:|--:|--:|", flush=True)
     for text in args.races or ["resnet18:32:at,trades,mart", *others]:
         model, batch, *listed = text.split(":")
@@ -180,7 +181,7 @@ def main():
             field = [Contestant(*same), Contestant(*same, "fp32"), Contestant(*same, FAST)]
             field += [Contestant(*same, FAST, awp=True)] * bool(listed)
             field += [Contestant(*same, FAST, compile=True)] * (gpu or args.compile)
-            race(list(dict.fromkeys(field)), args.rounds, peaks)
+            race(list(dict.fromkeys(field)), args.rounds)
 
 
 if __name__ == "__main__":

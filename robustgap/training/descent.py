@@ -29,6 +29,8 @@ class Descent:
         """Follow the gradients, and drop them."""
         gradients = {name: p.grad for name, p in self.parameters.items() if p.grad is not None}
         weights: list[Tensor] = [self.parameters[name] for name in gradients]
+        if self.settings.weight_decay:  # in place: torch would copy every gradient for this
+            torch._foreach_add_(list(gradients.values()), weights, alpha=self.settings.weight_decay)
 
         def slot(kind: str) -> list:
             return [self.state[f"{kind}/{name}"] for name in gradients]
@@ -37,13 +39,13 @@ class Descent:
             sgd(
                 weights, list(gradients.values()), slot("momentum"),
                 lr=lr, momentum=self.settings.momentum or 0, dampening=0, nesterov=False,
-                weight_decay=self.settings.weight_decay, maximize=False, foreach=True,
+                weight_decay=0, maximize=False, foreach=True,
             )  # fmt: skip
         else:
             adam(
                 weights, list(gradients.values()), slot("mean"), slot("square"), [], slot("count"),
                 lr=lr, beta1=0.9, beta2=0.999, eps=1e-8, amsgrad=False,
-                weight_decay=self.settings.weight_decay, maximize=False, foreach=True,
+                weight_decay=0, maximize=False, foreach=True,
                 capturable=weights[0].is_cuda,
             )  # fmt: skip
         for weight in weights:
