@@ -156,7 +156,7 @@ def race(field, rounds):
         ratio = f"{times[Contestant(who.model, who.batch_size, who.method)] / elapsed:.2f}x"
         if who.awp:
             plain = Contestant(who.model, who.batch_size, who.method, who.precision)
-            ratio = f"{elapsed / times[plain] - 1:.0%} slower than without"
+            ratio = f"{elapsed / times[plain] - 1:z.0%} slower than without"
         memory = turns[who][-1][1] / 1e9
         print(f"| {who} | {rate:.2f} | {ratio} | {memory:.2f} | {share} |", flush=True)
 
