@@ -64,8 +64,7 @@ def _run_here(plan: Plan, runtime: Runtime, site: cluster.Local) -> int:
     slots = local.slots(runtime, site.workers) if pending else []
     damaged = summary.damaged(standings)
     print(
-        f"Study {plan.name}: {len(plan.tasks):,} trainings, {len(plan.cells):,} models. "
-        + (f"{len(pending):,} runs need work." if pending else "Nothing to train or measure."),
+        summary.headline(plan, standings) + ("" if pending else " Nothing to train or measure."),
         *damaged,
         sep="\n",
         flush=True,

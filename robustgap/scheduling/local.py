@@ -26,6 +26,7 @@ from robustgap.config.plan import Task, describe
 from robustgap.config.runtime import Runtime
 from robustgap.errors import one_line
 from robustgap.scheduling import display
+from robustgap.scheduling.summary import many
 from robustgap.store.run import Run
 
 
@@ -113,8 +114,8 @@ def run_all(tasks: Sequence[Task], runtimes: Sequence[Runtime]) -> int:
                 worker.process.join()
     seconds = time.perf_counter() - began
     print(
-        f"{ended - failures} runs in {seconds:.0f} s. The {len(workers)} workers spent "
-        f"{busy / seconds / len(workers):.0%} of it training and measuring."
+        f"{many(ended - failures, 'run')} in {seconds:.0f} s, on {many(len(workers), 'worker')}. "
+        f"Training and measuring took {busy / seconds / len(workers):.0%} of their time."
     )
     return failures
 
