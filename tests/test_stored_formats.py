@@ -17,7 +17,7 @@ from robustgap.store.run import Run
 # The command that wrote tests/format1, apart from its `out`.
 STUDY = (
     *("study=demo", "method=trades", "steps=1", "optimizer=awp", "aug=shift", "epochs=4"),
-    *("model.width=4", "measures=basic"),
+    *("model.width=4", "measures=basic", "probe.examples=256", "probe.few_examples=64"),
 )
 
 

@@ -9,8 +9,9 @@ grid:
   optimizer: [sgd, awp]
   aug: [none, shift]
   early_stop: ["on", "off"]
+epochs: 20
 history_every: 5
 history_size: 128
 probe:
   examples: 256
-  few_examples: 64
+  few_examples: 32
