@@ -103,14 +103,15 @@ def test_bad_settings_are_refused(args, message):
 def test_a_grid_gives_the_runs_that_train_would(tmp_path):
     plan = planned(
         *("study=demo", "grid.method=[standard,TRADES]", "aug=none", "grid.early_stop=[true,off]"),
-        *("grid.batch_size=[32,48]", "grid.seed=[0,1]", "optimizer.weight_decay=0"),
+        *("grid.batch_size=[32,48]", "grid.seed=[0,1]", "optimizer.weight_decay=0", "epochs=7"),
     )
     assert (len(plan.tasks), len(plan.cells)) == (3 * 2 * 2 * 2, 48)
     assert "seed" not in plan.factors
     for cell in plan.cells[0], plan.cells[-1]:
         seed = next(t.recipe.seed for t in plan.tasks if t.id == cell.run_id)
         levels = [f"{key}={value}" for key, value in cell.levels.items() if value is not None]
-        alone = task("dataset=digits", "optimizer.weight_decay=0", f"seed={seed}", *levels)
+        shared = ("dataset=digits", "optimizer.weight_decay=0", "epochs=7")
+        alone = task(*shared, f"seed={seed}", *levels)
         assert (alone.id, alone.checkpoints) == (cell.run_id, (cell.checkpoint,))
     assert {c.levels["steps"] for c in plan.cells if c.levels["method"] == "standard"} == {None}
     save_plan(tmp_path, plan)
