@@ -19,7 +19,7 @@ class FrozenCopy:
     """`model` in eval mode, with batch norm folded in and weights already in `precision`.
 
     It gives float32 logits, which match the model's to that precision's rounding. It serves
-    images of the shape of `example`, and follows the model only when `refresh` is called.
+    images of the shape of `example`. Call `refresh` after each change of the model.
     """
 
     def __init__(self, model: nn.Module, example: Tensor, precision: str = "fp32") -> None:
@@ -44,6 +44,10 @@ class FrozenCopy:
 
         made = {id(tensor) for layer, _, _ in self.pairs for tensor in layer.parameters()}
         self.copies = {name: t for name, t in _tensors(self.net).items() if id(t) not in made}
+        for name, source in model.named_parameters():
+            twin = self.copies.get(name)
+            if twin is not None and (twin.dtype, twin.stride()) == (source.dtype, source.stride()):
+                self.copies.pop(name).data = source.data  # shared: no memory, and no copying
         self.matrices = []
         for name, shape in small.items():
             self.matrices.append(ConvAsMatrix(self.net.get_submodule(name), shape))
