@@ -10,7 +10,7 @@ import torch
 
 from benchmarks.training import DEVICE, FAST, seconds
 from robustgap import devices, models
-from robustgap.config import reading
+from robustgap.config import location, reading
 from robustgap.config.measuring import Sampling
 from robustgap.config.recipe import Attack
 from robustgap.data.images import Images
@@ -33,7 +33,7 @@ def main():
             model(x[:64])
         # Its own predictions as labels give the sigma search a real threshold to cross.
         images = Images(x, torch.cat([model.eval()(part).argmax(1) for part in x.split(256)]))
-    listed = reading.built_in("measures", "kim2023")
+    listed = location.built_in("measures", "kim2023")
     measures = {name: reading.component(name, node) for name, node in listed.items()}
 
     def take(chosen, precision):

@@ -49,7 +49,9 @@ class Contestant:
 
 
 def network(name):
-    net = models.build(reading.component("model", reading.built_in("model", name)), (3, 32, 32), 10)
+    net = models.build(
+        reading.component("model", location.built_in("model", name)), (3, 32, 32), 10
+    )
     return models.with_normalization(net, [0.5] * 3, [0.25] * 3)
 
 

@@ -17,11 +17,11 @@ from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from robustgap.config import arguments, composing, grid, reading
+from robustgap.config import arguments, component, composing, grid, reading
 from robustgap.config.composing import Composed
 from robustgap.config.location import CONF
 from robustgap.config.plan import Plan
-from robustgap.errors import Refusal, suggest
+from robustgap.errors import Refusal, first_line, suggest
 from robustgap.store.plans import load_plan
 
 Command = Callable[[Composed], object]
@@ -111,14 +111,14 @@ def _explain(error: Exception) -> str:
         return f"There is no setting '{key}'. {suggest(key, arguments.known_keys())}"
     # The rest of Hydra's message is its search path and links.
     lines = [line.strip() for line in text.split("\n\n")[0].splitlines() if "http" not in line]
-    cause = str(error.__cause__ or "").partition("\n")[0]
+    cause = first_line(error.__cause__ or "")
     return " ".join([*lines, "" if cause in text else cause]).strip()
 
 
 def _check_sweep(verb: str, args: list[str], check: Command) -> None:
     overrides = [arg for arg in args if "=" in arg and not arg.startswith(("-", "hydra"))]
     folders = arguments.config_dirs(args)
-    sys.path += map(str, folders)  # where the user's own functions are
+    component.search(folders)
     search = f"hydra.searchpath={[f'file://{folder}' for folder in folders]}"
     with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
         parser = OverridesParser.create(GlobalHydra.instance().config_loader())

@@ -1,6 +1,5 @@
 """The device and the precision that work runs in."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
@@ -9,6 +8,7 @@ from operator import attrgetter
 import torch
 from torch import nn
 
+from robustgap.config import component
 from robustgap.config.runtime import Runtime
 from robustgap.errors import Refusal
 
@@ -18,7 +18,7 @@ BFLOAT16_FROM_PARAMETERS = 1_000_000
 
 def activate(runtime: Runtime) -> torch.device:
     """Set this process up as `runtime` asks, and return its device."""
-    sys.path += [path for path in runtime.import_paths if path not in sys.path]
+    component.search(runtime.import_paths)
     if runtime.threads:
         torch.set_num_threads(runtime.threads)
     if runtime.device == "auto":

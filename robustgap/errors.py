@@ -19,7 +19,11 @@ def suggest(word: str, known: Iterable[str]) -> str:
     )
 
 
+def first_line(error: object) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
 def one_line(error: BaseException) -> str:
     """An error's cause, short enough to list and to group by."""
-    first = str(error).strip().partition("\n")[0]
+    first = first_line(error)
     return first if isinstance(error, Refusal) else f"{type(error).__name__}: {first}"

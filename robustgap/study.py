@@ -21,6 +21,7 @@ from robustgap.scheduling.slurm import submitting
 from robustgap.scheduling.slurm.ledger import Queue, read_queue
 from robustgap.scheduling.survey import survey
 from robustgap.store.plans import save_plan
+from robustgap.wording import many
 
 
 def study(composed: Composed) -> None:
@@ -45,7 +46,7 @@ def study(composed: Composed) -> None:
 
     print(report_study(plan, runtime.out, analysis))
     if failures:
-        sys.exit(f"{summary.many(failures, 'run')} failed. The same command retries what it can.")
+        sys.exit(f"{many(failures, 'run')} failed. The same command retries what it can.")
 
 
 def _run_here(plan: Plan, runtime: Runtime, site: cluster.Local) -> int:
@@ -55,7 +56,7 @@ def _run_here(plan: Plan, runtime: Runtime, site: cluster.Local) -> int:
         bool(queue.live(t.id, "train") + queue.live(t.id, "measure")) for t in plan.tasks
     ):
         raise Refusal(
-            f"SLURM has jobs for {summary.many(queued, 'run')} of this study, which would wait "
+            f"SLURM has jobs for {many(queued, 'run')} of this study, which would wait "
             "for this machine. Add cluster=slurm, or end them first with cancel=true."
         )
     standings = survey(plan.tasks, runtime.out, Queue([]))

@@ -12,7 +12,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from robustgap.analysis.selection import Models, select
+from robustgap.analysis.models import Models
+from robustgap.analysis.selection import select
 from robustgap.analysis.stats import correlation, information, kendall, regression, signs
 from robustgap.config.analysis import AnalysisSettings
 from robustgap.errors import Refusal, suggest

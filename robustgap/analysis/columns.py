@@ -80,15 +80,3 @@ def ordered(values: Iterable[str]) -> list[str]:
             return (1 if level else 2), 0, level
 
     return sorted(set(values), key=key)
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" + ("" if number == 1 else "s")
-
-
-def listing(words: Iterable[str], most: int = 8) -> str:
-    """'a, b and c', cut short after `most`."""
-    words = list(words)
-    if len(words) > most:
-        words = [*words[:most], f"{len(words) - most:,} more"]
-    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))

@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 
 import pandas as pd
 
-from robustgap.analysis.columns import count, label, levels, listing, ordered
+from robustgap.analysis.columns import label, levels, ordered
 from robustgap.analysis.context import Study
-from robustgap.analysis.selection import Models, Unsupported
+from robustgap.analysis.models import Models, Unsupported
 from robustgap.analysis.stats import correlation
+from robustgap.wording import listing, many
 
 Statistic = Callable[[Models], pd.DataFrame]
 
@@ -93,9 +94,9 @@ def condition(models: Models) -> str:
 
 def size(models: Models) -> str:
     """As in '96 models from 48 training runs'."""
-    text = count(len(models), "model")
+    text = many(len(models), "model")
     if models.condition:
         text += f" with {condition(models)}"
     if "run_id" in models.table and len(models):
-        text += f" from {count(len(set(models.runs)), 'training run')}"
+        text += f" from {many(len(set(models.runs)), 'training run')}"
     return text

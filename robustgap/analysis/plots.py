@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 
 from robustgap.analysis.columns import ERRORS, label, ordered
+from robustgap.analysis.models import Models
 from robustgap.analysis.page import Figure, fixed
 from robustgap.analysis.page.drawing import COLORS, GREY, MARKERS
-from robustgap.analysis.selection import Models
 from robustgap.analysis.stats.kendall import tau
 
 WIDTH = 6.5  # inches

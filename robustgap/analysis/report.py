@@ -18,8 +18,9 @@ from robustgap.analysis.chapters import (
 )
 from robustgap.analysis.context import Study
 from robustgap.analysis.findings import Findings
+from robustgap.analysis.models import Models, Unsupported
 from robustgap.analysis.page import Block, Section, write_sections
-from robustgap.analysis.selection import Models, Unsupported, select
+from robustgap.analysis.selection import select
 from robustgap.config.analysis import AnalysisSettings
 from robustgap.store.files import write_text
 

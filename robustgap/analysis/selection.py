@@ -1,7 +1,6 @@
 """Decide which rows and columns of a table are analysed, and check that they can be."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -12,73 +11,16 @@ from robustgap.analysis.columns import (
     ERRORS,
     FACTORS,
     UNNAMED,
-    count,
     find,
     label,
     levels,
-    listing,
     require,
     text,
 )
+from robustgap.analysis.models import Models
 from robustgap.config.analysis import AnalysisSettings, column_names
 from robustgap.errors import Refusal
-
-
-class Unsupported(Refusal):
-    """An analysis that these data cannot support. A report prints the reason in its place."""
-
-
-@dataclass(frozen=True)
-class Models:
-    """Rows of a table, ready for the statistics."""
-
-    table: pd.DataFrame  # as given
-    numbers: pd.DataFrame  # the targets, the measures and other known columns, as floats
-    levels: pd.DataFrame  # the factors, seed and run_id, as text
-    target: str
-    measures: tuple[str, ...]
-    factors: tuple[str, ...]
-    settings: AnalysisSettings
-    given: int  # how many rows the table had before `where`
-    notes: tuple[str, ...]
-    condition: str = ""  # what singles out these rows, beyond `where`
-
-    def __len__(self) -> int:
-        return len(self.table)
-
-    def __getitem__(self, column: str) -> np.ndarray:
-        return self.numbers[column].to_numpy()
-
-    def has(self, column: str | None) -> bool:
-        return column in self.numbers and bool(self.numbers[column].notna().any())
-
-    @property
-    def runs(self) -> np.ndarray:
-        """Each row's training run, numbered from 0."""
-        return pd.factorize(self.levels["run_id"], sort=True)[0]
-
-    @property
-    def varied(self) -> tuple[str, ...]:
-        return tuple(factor for factor in self.factors if self.levels[factor].nunique() > 1)
-
-    def rows(self, keep: np.ndarray) -> "Models":
-        return replace(
-            self, table=self.table[keep], numbers=self.numbers[keep], levels=self.levels[keep]
-        )
-
-    def about(self, target: str) -> "Models":
-        """The models that have a value of `target`, to be analysed for it."""
-        return replace(self, target=target).rows(~np.isnan(self[target]))
-
-    def robust(self) -> "Models":
-        baseline, threshold = self.settings.baseline, self.settings.robust_threshold
-        if baseline is None or not self.has(baseline):
-            raise Unsupported(
-                f"Robust models cannot be told from the rest: there are no values of {baseline}. "
-                "baseline= and robust_threshold= set the condition."
-            )
-        robust = self.rows(self[baseline] <= threshold)
-        return replace(robust, condition=f"{baseline} <= {threshold:g}")
+from robustgap.wording import listing, many
 
 
 def select(
@@ -99,7 +41,7 @@ def select(
         keep = where.matches(table, settings.where)
         if not keep.any() and not unfinished:
             raise Refusal(f"No row passes where={settings.where!r}. Check its values, or widen it.")
-        notes.append(f"where={settings.where} keeps {keep.sum():,} of {count(len(table), 'row')}.")
+        notes.append(f"where={settings.where} keeps {keep.sum():,} of {many(len(table), 'row')}.")
         table = table[keep]
 
     factors = _factors(table, settings, study_factors)
@@ -122,7 +64,7 @@ def select(
     if len(parts) != 1:
         numbers[target] = _difference(*(numbers[name] for name in parts)) if parts else np.nan
     if lacking := int(numbers[target].isna().sum()):
-        notes.append(f"Left out for having no value of {target}: {count(lacking, 'row')}.")
+        notes.append(f"Left out for having no value of {target}: {many(lacking, 'row')}.")
 
     _check_eps(table, factors)
     cell = _levels(table, factors)

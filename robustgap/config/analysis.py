@@ -2,7 +2,9 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
+from robustgap.config import checks
 from robustgap.errors import Refusal
 
 
@@ -30,21 +32,20 @@ class AnalysisSettings:
     color_by: str | None = None
 
     def __post_init__(self) -> None:
+        tidy = partial(object.__setattr__, self)
         self._text("target")
         for key in ("where", "second_target", "baseline", "control", "color_by"):
             if getattr(self, key) is not None:
                 self._text(key)
         for key in ("factors", "scatter"):
             if getattr(self, key) is not None:
-                object.__setattr__(self, key, column_names(key, getattr(self, key)))
-        self._choice("tau", ("a", "b"))
-        if self.target_unit is not None:
-            self._choice("target_unit", ("fraction", "percent"))
-        if self.test_size is not None:
-            self._whole("test_size", 1)
-        for key, least in (("bootstrap", 0), ("folds", 2), ("max_selected", 1)):
-            self._whole(key, least)
-        self._whole("analysis_seed", 0)
+                tidy(key, column_names(key, getattr(self, key)))
+        tidy("tau", checks.choice("tau", self.tau, ("a", "b")))
+        if (unit := self.target_unit) is not None:
+            tidy("target_unit", checks.choice("target_unit", unit, ("fraction", "percent")))
+        tidy("test_size", checks.optional_whole("test_size", self.test_size))
+        for key, least in ("bootstrap", 0), ("folds", 2), ("max_selected", 1), ("analysis_seed", 0):
+            tidy(key, checks.whole(key, getattr(self, key), least=least))
         if 0 < self.bootstrap < 100:
             raise Refusal(
                 f"bootstrap={self.bootstrap} is too few resamples for a 95% interval. "
@@ -58,18 +59,6 @@ class AnalysisSettings:
         value = getattr(self, key)
         if not isinstance(value, str) or not value.strip():
             raise Refusal(f"{key}={value!r} is not usable. Give it as text: {key}='\"...\"'.")
-
-    def _choice(self, key: str, choices: tuple[str, ...]) -> None:
-        value = str(getattr(self, key)).lower()
-        if value not in choices:
-            raise Refusal(f"{key}={getattr(self, key)} is unknown. Give {' or '.join(choices)}.")
-        object.__setattr__(self, key, value)
-
-    def _whole(self, key: str, least: int) -> None:
-        value = getattr(self, key)
-        if not _is_number(value) or value != int(value) or value < least:
-            raise Refusal(f"{key}={value} is not usable. Give a whole number, {least} or more.")
-        object.__setattr__(self, key, int(value))
 
 
 def column_names(key: str, value: object) -> tuple[str, ...]:

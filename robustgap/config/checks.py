@@ -1,11 +1,14 @@
-"""Checks on single settings. Each returns the value in its proper type, or refuses."""
+"""Checks on settings. Each returns the value in its proper type, or refuses."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from fractions import Fraction
+from pathlib import Path
 from typing import Any
 
 from robustgap.errors import Refusal, suggest
+
+Settings = dict[str, Any]
 
 
 def number(key: str, value: Any, *, positive: bool = False, below: float = math.inf) -> float:
@@ -55,3 +58,17 @@ def choice(key: str, value: Any, options: Sequence[str]) -> str:
     if text not in options:
         raise Refusal(f"{key}={value} is not known. {suggest(text, options)}")
     return text
+
+
+def group(key: str, node: Any, allowed: Collection[str] | None = None) -> Settings:
+    """A group of settings, refused if it has a key that would be ignored."""
+    if not isinstance(node, dict):
+        raise Refusal(f"{key} must be a group of settings, not {node}.")
+    for name in node:
+        if allowed is not None and name not in allowed:
+            raise Refusal(f"There is no setting '{key}.{name}'. {suggest(str(name), allowed)}")
+    return node
+
+
+def path(value: Any) -> Path:
+    return Path(str(value)).expanduser().absolute()

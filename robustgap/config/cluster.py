@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from robustgap.config import checks
+from robustgap.config.checks import Settings
 from robustgap.config.location import CONF
-from robustgap.errors import Refusal, suggest
-
-Settings = dict[str, Any]
+from robustgap.errors import Refusal
 
 WORDS = ("gres", "partition", "account", "qos", "constraint", "mem")
 REQUEST_KEYS = (*WORDS, "time", "cpus", "flags", "setup")
@@ -169,9 +168,4 @@ def _asks_for_gpu(name: str, value: str | bool) -> bool:
 
 
 def _known(key: str, node: Any, allowed: Collection[str] | None) -> Settings:
-    if not isinstance(node, dict | None):
-        raise Refusal(f"{key} must be a group of settings, not {node}.")
-    for name in node or {}:
-        if allowed is not None and name not in allowed:
-            raise Refusal(f"There is no setting '{key}.{name}'. {suggest(str(name), allowed)}")
-    return node or {}
+    return checks.group(key, {} if node is None else node, allowed)

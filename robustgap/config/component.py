@@ -1,13 +1,19 @@
 """A function named by `_target_`, with its settings: a model, a method or a measure."""
 
 import inspect
-from collections.abc import Callable, Collection
+import sys
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from importlib import import_module
 from typing import Any
 
 from robustgap.errors import Refusal, suggest
+
+
+def search(folders: Iterable[object]) -> None:
+    """Let `_target_` find the user's files in these folders, after all installed packages."""
+    sys.path += [folder for folder in map(str, folders) if folder not in sys.path]
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
 from robustgap.config.arguments import root
-
-Settings = dict[str, Any]
+from robustgap.config.checks import Settings
 
 
 @dataclass(frozen=True)

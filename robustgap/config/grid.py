@@ -10,9 +10,10 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from robustgap.config import checks, induced, reading
+from robustgap.config import catalogue, checks, induced, location, reading
 from robustgap.config.arguments import SWITCH, root
-from robustgap.config.composing import Composed, Settings, compose, resolve
+from robustgap.config.checks import Settings
+from robustgap.config.composing import Composed, compose, resolve
 from robustgap.config.measuring import Measuring
 from robustgap.config.plan import Cell, Plan, Task
 from robustgap.config.recipe import Labels, Recipe
@@ -36,7 +37,7 @@ def single_task(composed: Composed) -> Task:
         recipe,
         _labels(composed.choices, recipe),
         (reading.checkpoint(settings, recipe),),
-        reading.measuring(settings, recipe.selection.attack),
+        catalogue.measuring(settings, recipe.selection.attack),
     )
 
 
@@ -68,7 +69,7 @@ def expand(composed: Composed) -> Plan:
         if recipe.id not in tasks:
             key = repr((settings["probe"], settings.get("measures"), recipe.selection.attack))
             if key not in measurings:
-                measurings[key] = reading.measuring(settings, recipe.selection.attack)
+                measurings[key] = catalogue.measuring(settings, recipe.selection.attack)
             labels = _labels(choices, recipe) | shown
             labels.pop("early_stop", None)
             tasks[recipe.id] = Task(recipe, labels, (), measurings[key])
@@ -93,7 +94,7 @@ def expand(composed: Composed) -> Plan:
 
 def _departs(composed: Composed, grid: dict[str, list[Any]]) -> bool:
     """Whether the command line does more to the paper's grid than narrow it or add seeds."""
-    paper = reading.built_in("study", "kim2023")["grid"]
+    paper = location.built_in("study", "kim2023")["grid"]
     keys = {item.lstrip("+~").partition("=")[0] for item in composed.touches(PLAN_KEYS)}
     harmless = {*map(_key, grid), "seed", "precision", "extra_data.path", "measures", "probe.seed"}
     if any(key not in harmless and root(key) != "grid" for key in keys):

@@ -7,11 +7,11 @@ data as attacked there, and each trajectory gets a control: the same standard ru
 from dataclasses import replace
 from functools import cache
 
-from robustgap.config import checks, reading
+from robustgap.config import catalogue, checks, reading
+from robustgap.config.checks import Settings
 from robustgap.config.composing import Composed
 from robustgap.config.measuring import Measuring
 from robustgap.config.plan import Cell, Plan, Task
-from robustgap.config.reading import Settings
 from robustgap.config.recipe import Attack, Induced, Recipe, Selection, kept
 from robustgap.errors import Refusal
 
@@ -54,11 +54,13 @@ def with_experiments(grid: Plan, composed: Composed) -> Plan:
 @cache
 def measuring() -> Measuring:
     """Only clean errors: the data is attacked already."""
-    return Measuring(reading.catalogue("clean_errors"), NO_ATTACK)
+    return Measuring(catalogue.named("clean_errors"), NO_ATTACK)
 
 
 def _control(parent: Recipe, settings: Settings) -> Recipe:
-    node = reading.node_of(settings, "induced", ["epochs", "lr", "milestones", "weight_decay"])
+    node = checks.group(
+        "induced", settings["induced"], ["epochs", "lr", "milestones", "weight_decay"]
+    )
     decay = checks.number("induced.weight_decay", node.get("weight_decay"))
     return replace(
         parent,

@@ -3,19 +3,13 @@
 import dataclasses
 import math
 import re
-from collections.abc import Collection
-from functools import cache
-from pathlib import Path
 from typing import Any
-
-import yaml
 
 from robustgap.config import checks
 from robustgap.config.analysis import AnalysisSettings
+from robustgap.config.checks import Settings
 from robustgap.config.component import Component
 from robustgap.config.identity import content_digest
-from robustgap.config.location import CONF
-from robustgap.config.measuring import Measuring, Sampling
 from robustgap.config.recipe import (
     Attack,
     Augmentation,
@@ -26,11 +20,7 @@ from robustgap.config.recipe import (
     Selection,
 )
 from robustgap.config.runtime import Runtime
-from robustgap.errors import Refusal, suggest
-
-Settings = dict[str, Any]
-
-BUILT_IN_MEASURES = ("errors", "kim2023", "dispersion", "autoattack")
+from robustgap.errors import Refusal
 
 
 def recipe(settings: Settings) -> Recipe:
@@ -38,7 +28,9 @@ def recipe(settings: Settings) -> Recipe:
     attacks = checks.flag("method.attacks", method.pop("attacks", True))
     training_attack = attack(settings)
     epochs = checks.whole("epochs", settings["epochs"])
-    batch_size = checks.whole("batch_size", node_of(settings, "batch_size", ["size"])["size"])
+    batch_size = checks.whole(
+        "batch_size", checks.group("batch_size", settings["batch_size"], ["size"])["size"]
+    )
     extra = extra_data(settings)
     if extra and batch_size == 1:
         raise Refusal("Extra data fills half of each batch, so it needs batch_size=2 or more.")
@@ -67,7 +59,7 @@ def recipe(settings: Settings) -> Recipe:
 
 def checkpoint(settings: Settings, of: Recipe) -> str:
     """The checkpoint that `early_stop` picks."""
-    name = node_of(settings, "early_stop", ["checkpoint"])["checkpoint"]
+    name = checks.group("early_stop", settings["early_stop"], ["checkpoint"])["checkpoint"]
     name = checks.choice("early_stop.checkpoint", name, ("best", "last"))
     if name == "best" and of.dataset.val_size == 0 and of.selection.split == "val":
         raise Refusal("dataset.val_size=0 leaves nothing to stop early on. Give early_stop=off.")
@@ -119,7 +111,7 @@ def component(key: str, node: Any) -> Component:
 
 
 def dataset(settings: Settings) -> Dataset:
-    node = node_of(settings, "dataset", _fields(Dataset) - {"digest"})
+    node = checks.group("dataset", settings["dataset"], _fields(Dataset) - {"digest"})
     return Dataset(
         node["name"],
         *_source("dataset", node),
@@ -134,61 +126,11 @@ def dataset(settings: Settings) -> Dataset:
 
 
 def extra_data(settings: Settings) -> ExtraData | None:
-    node = node_of(settings, "extra_data", _fields(ExtraData) - {"digest"})
+    node = checks.group("extra_data", settings["extra_data"], _fields(ExtraData) - {"digest"})
     if node["name"] is None:
         return None
     size = checks.optional_whole("extra_data.size", node["size"])
     return ExtraData(node["name"], *_source("extra_data", node), size)
-
-
-def measuring(settings: Settings, of: Attack) -> Measuring:
-    """The measures to take of a model that was trained at the eps and norm of `of`."""
-    node = node_of(settings, "probe", _fields(Sampling) | {"eps", "steps", "step_size"})
-    listed = built_in("measures", "errors") | (settings.get("measures") or {})
-    for name in listed:
-        if not re.fullmatch(r"\w[^/\\\0]{0,100}", str(name)):
-            raise Refusal(f"A measure cannot be named '{name}': its name must suit a file.")
-    eps = of.eps if node["eps"] is None else node["eps"]
-    return Measuring(
-        {name: _measure(f"measures.{name}", item) for name, item in listed.items() if item},
-        attack(node | {"eps": eps, "norm": of.norm}, "probe."),
-        Sampling(
-            checks.whole("probe.examples", node["examples"]),
-            checks.whole("probe.few_examples", node["few_examples"]),
-            checks.whole("probe.seed", node["seed"], least=0),
-        ),
-    )
-
-
-@cache
-def built_in(group: str, option: str) -> Settings:
-    """One of the package's own YAML files, which is shared and must not be changed."""
-    return yaml.safe_load((CONF / group / f"{option}.yaml").read_text())
-
-
-def catalogue(*options: str) -> dict[str, Component]:
-    """The measures of these files in conf/measures/, by name."""
-    listed = (built_in("measures", option).items() for option in options)
-    return {name: component(name, node) for entries in listed for name, node in entries}
-
-
-def _measure(key: str, node: Any) -> Component:
-    """A built-in's settings are held against its YAML entries, so a slip shows before training."""
-    measure = component(key, node)
-    if measure.built_in:
-        usual: Settings = {}
-        for known in catalogue(*BUILT_IN_MEASURES).values():
-            usual |= known.params if known.target == measure.target else {}
-        for name, value in node_of({key: measure.params}, key, usual).items():
-            if name in ("draws", "steps", "points", "batch_size"):
-                checks.whole(f"{key}.{name}", value)
-            elif name == "examples":
-                checks.optional_whole(f"{key}.{name}", value)
-            elif isinstance(usual[name], bool):
-                checks.flag(f"{key}.{name}", value)
-            elif isinstance(usual[name], int | float):
-                checks.number(f"{key}.{name}", value)
-    return measure
 
 
 def runtime(settings: Settings) -> Runtime:
@@ -196,8 +138,8 @@ def runtime(settings: Settings) -> Runtime:
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
         raise Refusal(f"device={device} is not known. Choose from: auto, cpu, cuda, cuda:N.")
     return Runtime(
-        out=_path(settings["out"]),
-        data_dir=_path(settings["data_dir"]),
+        out=checks.path(settings["out"]),
+        data_dir=checks.path(settings["data_dir"]),
         device=device,
         threads=checks.optional_whole("threads", settings["threads"]),
         compile=checks.flag("compile", settings["compile"]),
@@ -216,7 +158,7 @@ def analysis(settings: Settings) -> AnalysisSettings:
 
 
 def _optimizer(settings: Settings) -> Optimizer:
-    node = node_of(settings, "optimizer", _fields(Optimizer))
+    node = checks.group("optimizer", settings["optimizer"], _fields(Optimizer))
     algorithm = checks.choice("optimizer.algorithm", node.get("algorithm"), ("sgd", "adam"))
     momentum, rho = node.get("momentum"), node.get("rho")
     if algorithm == "adam" and momentum is not None:
@@ -230,7 +172,7 @@ def _optimizer(settings: Settings) -> Optimizer:
 
 
 def _augmentation(settings: Settings) -> Augmentation | None:
-    node = node_of(settings, "aug", _fields(Augmentation))
+    node = checks.group("aug", settings["aug"], _fields(Augmentation))
     padding = checks.whole("aug.padding", node.get("padding"), least=0)
     flip = checks.flag("aug.flip", node.get("flip"))
     return Augmentation(padding, flip) if padding or flip else None
@@ -248,7 +190,7 @@ def _keep_epochs(value: Any, epochs: int) -> tuple[int, ...] | None:
 
 def _source(key: str, node: Settings) -> tuple[str | None, str | None]:
     """The path and, for a user's own data, the digest that stands for it in the id."""
-    path = None if node["path"] is None else _path(node["path"])
+    path = None if node["path"] is None else checks.path(node["path"])
     if node["name"] not in ("npz", "folder"):
         return str(path) if path else None, None
     if path is None:
@@ -267,19 +209,5 @@ def _channels(key: str, value: Any, positive: bool) -> tuple[float, ...] | None:
     return tuple(checks.number(key, item) for item in values)
 
 
-def node_of(settings: Settings, key: str, allowed: Collection[str]) -> Settings:
-    """A group of settings, refused if it has a key that would be ignored."""
-    node = settings.get(key)
-    if not isinstance(node, dict):
-        raise Refusal(f"{key} must be a group of settings, not {node}.")
-    for name in node.keys() - set(allowed):
-        raise Refusal(f"There is no setting '{key}.{name}'. {suggest(name, allowed)}")
-    return node
-
-
 def _fields(kind: Any) -> set[str]:
     return {field.name for field in dataclasses.fields(kind)}
-
-
-def _path(value: Any) -> Path:
-    return Path(str(value)).expanduser().absolute()

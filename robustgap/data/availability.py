@@ -5,6 +5,7 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
+from robustgap.config import checks
 from robustgap.config.recipe import Dataset, ExtraData
 from robustgap.data import prepared
 from robustgap.data.splitting import val_size
@@ -75,7 +76,7 @@ def missing_own(dataset: Dataset, extra: ExtraData | None) -> list[str]:
         kind, there = ("file", Path.is_file) if data.name == "npz" else ("folder", Path.is_dir)
         if not data.path:
             messages.append(f"{group}={data.name} needs {group}.path={kind.upper()}.")
-        elif not there(path := located(data.path)):
+        elif not there(path := checks.path(data.path)):
             arguments = f"{group}={data.name} {group}.path={kind.upper()}"
             if data is extra:
                 arguments = f"{_arguments(dataset)} {arguments}"
@@ -86,12 +87,8 @@ def missing_own(dataset: Dataset, extra: ExtraData | None) -> list[str]:
     return messages
 
 
-def located(path: str) -> Path:
-    return Path(path).expanduser().absolute()
-
-
 def carmon_pickle(extra: ExtraData, data_dir: Path) -> Path:
-    return located(extra.path) if extra.path else data_dir.absolute() / CARMON_FILE
+    return checks.path(extra.path) if extra.path else data_dir.absolute() / CARMON_FILE
 
 
 def command(data_dir: Path, *data: Dataset | ExtraData) -> str:
@@ -132,7 +129,7 @@ def _arguments(data: Dataset | ExtraData) -> str:
     group = "dataset" if isinstance(data, Dataset) else "extra_data"
     words = f"{group}={data.name}"
     if data.path:
-        return f"{words} {_path(f'{group}.path', located(data.path))}"
+        return f"{words} {_path(f'{group}.path', checks.path(data.path))}"
     return f"{words} dataset.path=FOLDER" if data.name == "reduced_imagenet" else words
 
 

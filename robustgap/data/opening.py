@@ -7,10 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
+from robustgap.config import checks
 from robustgap.config.identity import content_digest
 from robustgap.config.recipe import Dataset, ExtraData
 from robustgap.data import digits, folder, npz, prepared
-from robustgap.data.availability import NAMED, OWN, command, located
+from robustgap.data.availability import NAMED, OWN, command
 from robustgap.data.sources import Source, Stream, Streams, collect, describe
 from robustgap.data.splitting import split, subset
 from robustgap.errors import Refusal
@@ -74,7 +75,7 @@ def _digits() -> Source:
 
 
 def _own(data: Dataset | ExtraData, data_dir: Path, repair: bool) -> Source:
-    path = located(data.path or "")
+    path = checks.path(data.path or "")
     digest = data.digest or content_digest(path)
     _check_unchanged(path, digest)
     reader: Reader

@@ -12,11 +12,10 @@ from pathlib import Path
 from tokenize import TokenError
 
 import numpy as np
-from filelock import FileLock
 
-from robustgap.data.sources import Source, Stream, Streams, digest_of
+from robustgap.data.sources import Source, Streams, digest_of
 from robustgap.errors import Refusal
-from robustgap.store.files import TEMPORARY, atomic, write_array, write_json
+from robustgap.store.files import TEMPORARY, atomic, exclusive, write_array, write_json
 
 FORMAT = 1
 MANIFEST = "manifest.json"
@@ -55,8 +54,7 @@ def ensure(
 
     if done():  # without the lock, since prepared data may be read-only
         return False
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder.with_name(f".{name}.lock")):
+    with exclusive(folder.with_name(f".{name}.lock"), f"preparing {folder}"):
         if done():
             return False
         _write(folder, streams())
@@ -108,16 +106,13 @@ def _write(folder: Path, streams: Streams) -> None:
     for leftover in [folder / MANIFEST, *folder.glob(TEMPORARY)]:
         leftover.unlink(missing_ok=True)
     for part, stream in streams.items():
-        _write_images(folder / f"x_{part}.npy", stream)
+        shape = len(stream.y), *stream.shape
+        write_array(folder / f"x_{part}.npy", shape, stream.dtype.str, stream.chunks())
         with atomic(folder / f"y_{part}.npy") as temporary, temporary.open("wb") as file:
             np.save(file, stream.y)
     _digest.cache_clear()
     files = [f"{kind}_{part}.npy" for part in streams for kind in "xy"]
     _write_manifest(folder, _stamps(folder, files))
-
-
-def _write_images(path: Path, stream: Stream) -> None:
-    write_array(path, (len(stream.y), *stream.shape), stream.dtype.str, stream.chunks())
 
 
 def _write_manifest(folder: Path, stamps: Stamps) -> None:

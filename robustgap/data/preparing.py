@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from robustgap.config import checks
 from robustgap.config.recipe import Dataset, ExtraData
 from robustgap.data import availability, carmon, imagenet, prepared
 from robustgap.data.opening import open_extra, open_source, seen_shape
@@ -34,7 +35,7 @@ def _prepare(data: Dataset | ExtraData, dataset: Dataset, data_dir: Path) -> str
         return "Nothing to prepare."
     if data.name in availability.OWN:
         open_source(data, data_dir, repair=True)
-        return f"Checked {availability.located(data.path or '')}."
+        return f"Checked {checks.path(data.path or '')}."
     made = prepared.ensure(
         data_dir, data.name, lambda: _streams(data, dataset, data_dir), repair=True
     )
@@ -51,7 +52,7 @@ def _streams(data: Dataset | ExtraData, dataset: Dataset, data_dir: Path) -> Str
     if data.name == "reduced_imagenet":
         if not data.path:
             raise Refusal(availability.unprepared(data, data_dir))
-        return imagenet.read(availability.located(data.path))
+        return imagenet.read(checks.path(data.path))
     from robustgap.data import public  # torchvision takes seconds to import
 
     return public.read(data, data_dir)

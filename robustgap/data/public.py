@@ -14,9 +14,10 @@ import numpy as np
 from torchvision import datasets
 from torchvision.datasets.utils import check_integrity, download_url, extract_archive
 
+from robustgap.config import checks
 from robustgap.config.recipe import Dataset
 from robustgap.data import prepared
-from robustgap.data.availability import command, located
+from robustgap.data.availability import command
 from robustgap.data.sources import Stream, Streams
 from robustgap.errors import Refusal
 from robustgap.store.files import atomic
@@ -112,7 +113,7 @@ def _places(dataset: Dataset, data_dir: Path) -> list[Path]:
     """The folders in which a user may have put the files."""
     places = [data_dir, data_dir / dataset.name]
     if dataset.path:
-        path = located(dataset.path)
+        path = checks.path(dataset.path)
         if not path.exists():
             raise Refusal(f"There is no {path}. Correct dataset.path, or leave it out to download.")
         places.insert(0, path if path.is_dir() else path.parent)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from robustgap.config import checks, reading
+from robustgap.config import catalogue, checks, reading
 from robustgap.config.component import Component
 from robustgap.config.measuring import ERRORS, Sampling
 from robustgap.errors import Refusal, one_line, suggest
@@ -94,9 +94,9 @@ def evaluate(
 def _choose(
     names: Iterable[str] | None, settings: Mapping[str, Mapping[str, Any]]
 ) -> dict[str, Component]:
-    known = reading.catalogue(*reading.BUILT_IN_MEASURES)
+    known = catalogue.named(*catalogue.BUILT_IN)
     if names is None:
-        names = reading.catalogue("kim2023")
+        names = catalogue.named("kim2023")
     chosen = {}
     for name in [ERRORS, *([names] if isinstance(names, str) else names)]:
         if name in error_rates.COLUMNS:

@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
-from robustgap.errors import Refusal
+from robustgap.errors import Refusal, first_line
 from robustgap.measures.numerics import Undefined, finite
 from robustgap.models import fusion
 from robustgap.models.frozen import Quick, quick_copy
@@ -104,9 +104,8 @@ def _count_classes(model: nn.Module, x: Tensor) -> int:
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:
-        cause = str(error).partition("\n")[0]
         raise Refusal(
-            f"The model fails on images of shape {tuple(x.shape[1:])}: {cause}. "
+            f"The model fails on images of shape {tuple(x.shape[1:])}: {first_line(error)}. "
             "Check that the model and the data belong together."
         ) from error
     shape = tuple(logits.shape) if isinstance(logits, Tensor) else ()

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from robustgap.config.identity import visible_files
 from robustgap.errors import Refusal, one_line
 from robustgap.models import pickles
+from robustgap.wording import listing
 
 State = dict[str, Tensor]
 Normalization = tuple[tuple[float, ...], tuple[float, ...]]  # mean and std
@@ -88,11 +89,11 @@ def fit(state: State, net: nn.Module, path: Path) -> tuple[State, Normalization 
         fitted[name] = state[key].to(wanted.dtype)
         left.pop(key, None)
     if missing:
-        raise Refusal(f"{path} lacks {_some(missing)}. Check model=, or give model._target_.")
+        raise Refusal(f"{path} lacks {listing(missing, 3)}. Check model=, or give model._target_.")
     rest = {PREFIXES.sub("", key): tensor for key, tensor in left.items()}
     normalization = _pop_normalization(rest)
     if extra := [key for key in rest if not HARMLESS.fullmatch(key)]:
-        raise Refusal(f"{path} has {_some(extra)}, which the model lacks. Check model=.")
+        raise Refusal(f"{path} has {listing(extra, 3)}, which the model lacks. Check model=.")
     return fitted, normalization
 
 
@@ -124,7 +125,3 @@ def _pop_normalization(state: State) -> Normalization | None:
             mean, std = (state.pop(prefix + key).flatten().tolist() for key in ("mean", "std"))
             return tuple(mean), tuple(std)
     return None
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

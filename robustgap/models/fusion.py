@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from robustgap.errors import first_line
+
 CONVS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 LAYERS = (*CONVS, nn.Linear)
 
@@ -108,8 +110,7 @@ def _pairs(model: nn.Module) -> list[tuple[str, str]]:
         # On a shallow copy, since tracing stores the constants it meets on its root.
         graph = _Tracer().trace(copy.copy(model))
     except Exception as error:  # tracing runs anyone's code on stand-ins for tensors
-        cause = str(error).partition("\n")[0]
-        raise Unfusable(f"torch.fx cannot trace it ({cause})") from None
+        raise Unfusable(f"torch.fx cannot trace it ({first_line(error)})") from None
     uses = Counter(str(node.target) for node in graph.nodes if node.op == "call_module")
     uses.update(str(n.target).rpartition(".")[0] for n in graph.nodes if n.op == "get_attr")
 

@@ -26,8 +26,8 @@ from robustgap.config.plan import Task, describe
 from robustgap.config.runtime import Runtime
 from robustgap.errors import one_line
 from robustgap.scheduling import display
-from robustgap.scheduling.summary import many
 from robustgap.store.run import Run
+from robustgap.wording import many
 
 
 def slots(runtime: Runtime, workers: int | None) -> list[Runtime]:

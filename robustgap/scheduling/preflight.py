@@ -1,9 +1,9 @@
 """What can be known to fail before any work starts, without importing torch."""
 
-import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
 
+from robustgap.config import component
 from robustgap.config.plan import Task
 from robustgap.config.runtime import Runtime
 from robustgap.data import availability
@@ -15,7 +15,7 @@ def check(tasks: Sequence[Task], runtime: Runtime) -> None:
         raise Refusal("\n".join(missing))
     if runtime.tensorboard and tasks and find_spec("tensorboard") is None:
         raise Refusal("tensorboard=true needs the package: pip install tensorboard")
-    sys.path += [path for path in runtime.import_paths if path not in sys.path]
+    component.search(runtime.import_paths)
     targets = {
         part.target
         for task in tasks

@@ -10,9 +10,9 @@ from robustgap.config.runtime import Runtime
 from robustgap.scheduling import estimates, preflight, summary
 from robustgap.scheduling.slurm import commands, layout, sending, submitting
 from robustgap.scheduling.slurm.ledger import Queue, read_queue
-from robustgap.scheduling.summary import many
 from robustgap.scheduling.survey import Standing, survey
 from robustgap.store.run import Run
+from robustgap.wording import many
 
 PATIENCE = 3  # seconds; the plan is of use without a cluster too
 BASES = {

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from robustgap.config import grid, induced, reading
+from robustgap.config import catalogue, grid, induced, reading
 from robustgap.config.composing import Composed, compose
 from robustgap.config.plan import Task
 from robustgap.config.recipe import Labels, Recipe
@@ -37,7 +37,7 @@ def stored_task(composed: Composed) -> Task:
         recipe,
         labels,
         ("last" if only_last else reading.checkpoint(settings, recipe),),
-        reading.measuring(settings, recipe.selection.attack),
+        catalogue.measuring(settings, recipe.selection.attack),
     )
 
 

@@ -9,13 +9,10 @@ from typing import Any
 from robustgap.config.plan import Plan, describe
 from robustgap.scheduling.slurm.ledger import Queue
 from robustgap.scheduling.survey import STATES, Standing, ending
+from robustgap.wording import many
 
 SHOWN = 5  # runs listed under one cause
 WAITS = {"JobHeldUser": "held", "InJob": "their turn in a running job"}
-
-
-def many(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def counts(standings: Sequence[Standing]) -> dict[str, int]:

@@ -1,6 +1,7 @@
-"""Atomic writes, and reads that name a damaged file."""
+"""Atomic writes, locks, and reads that name a damaged file."""
 
 import json
+import logging
 import os
 import uuid
 from collections.abc import Iterable, Iterator
@@ -8,9 +9,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
 from robustgap.errors import Refusal
 
 TEMPORARY = ".*.tmp"
+
+log = logging.getLogger(__name__)
 
 
 def damaged(path: Path, cause: object) -> Refusal:
@@ -20,6 +25,22 @@ def damaged(path: Path, cause: object) -> Refusal:
         f"{path} is damaged ({cause}). It was left as it is: restore it from a backup, "
         f"or move {moved} away to have it made again."
     )
+
+
+@contextmanager
+def exclusive(path: Path, work: str) -> Iterator[None]:
+    """Hold a lock, saying so if that means a wait. The system frees it if the process dies."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(path)
+    try:
+        lock.acquire(timeout=1)  # long enough to outlast a glance by `Run.busy`
+    except Timeout:
+        log.warning("Another process is %s; waiting for it.", work)
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 @contextmanager

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import logging
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,14 +14,12 @@ from filelock import FileLock, Timeout
 from robustgap.config.recipe import Labels, Recipe
 from robustgap.config.records import from_record, to_record
 from robustgap.errors import Refusal
-from robustgap.store.files import TEMPORARY, damaged, read_json, write_json, write_text
+from robustgap.store.files import TEMPORARY, damaged, exclusive, read_json, write_json, write_text
 
 FORMAT = 1
 STATE = "state"  # the checkpoint that an unfinished run resumes from
 
 History = list[dict[str, float]]
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -148,20 +145,11 @@ class Run:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Be the folder's only writer. The system frees the lock of a process that dies."""
-        self.folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.folder / ".lock")
-        try:
-            lock.acquire(timeout=1)  # long enough to outlast a glance by `busy`
-        except Timeout:
-            log.warning("Another process is working on %s; waiting for it.", self.folder)
-            lock.acquire()
-        try:
+        """Be the folder's only writer."""
+        with exclusive(self.folder / ".lock", f"working on {self.folder}"):
             for leftover in self.folder.rglob(TEMPORARY):
                 leftover.unlink()
             yield
-        finally:
-            lock.release()
 
     def busy(self) -> bool:
         """Whether some process holds the lock now."""

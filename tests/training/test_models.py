@@ -6,14 +6,14 @@ from helpers import tiny
 from torch import nn
 
 from robustgap import models
-from robustgap.config import reading
+from robustgap.config import location, reading
 from robustgap.config.recipe import Attack
 from robustgap.models.frozen import ConvAsMatrix, FrozenCopy
 from robustgap.training.step import Step
 
 
 def named(name, shape=(3, 32, 32)):
-    return models.build(reading.component("model", reading.built_in("model", name)), shape, 10)
+    return models.build(reading.component("model", location.built_in("model", name)), shape, 10)
 
 
 @pytest.mark.parametrize(

@@ -8,12 +8,13 @@ import pandas as pd
 
 from robustgap.analysis import plots
 from robustgap.analysis.chapters import common, inventory
-from robustgap.analysis.columns import count, label, listing
+from robustgap.analysis.columns import label
 from robustgap.analysis.findings import Findings, size
+from robustgap.analysis.models import Unsupported
 from robustgap.analysis.page import Block, Column, Table, fixed
-from robustgap.analysis.selection import Unsupported
 from robustgap.analysis.stats import correlation
 from robustgap.analysis.stats.bootstrap import MIN_CLUSTERS
+from robustgap.wording import listing, many
 
 _TERMINAL_ROWS = 10
 
@@ -96,7 +97,7 @@ def _by_factor(findings: Findings, tested: pd.DataFrame) -> Iterator[str]:
     failing = psi[~holds].groupby("measure")["factor"].agg(list)
     steady = [label(measure) for measure in tested.index if measure not in failing]
     scope = factors[0] if len(factors) == 1 else f"every one of {listing(factors)}"
-    subject = count(len(steady), "measure") if steady else "no measure"
+    subject = many(len(steady), "measure") if steady else "no measure"
     text = (
         f"With one factor changed at a time (ψ), {subject} "
         f"{'keeps its' if len(steady) <= 1 else 'keep their'} direction, with an interval "

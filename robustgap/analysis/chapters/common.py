@@ -2,9 +2,10 @@
 
 import pandas as pd
 
-from robustgap.analysis.columns import count, label
+from robustgap.analysis.columns import label
+from robustgap.analysis.models import Models, Unsupported
 from robustgap.analysis.page import Column, fixed
-from robustgap.analysis.selection import Models, Unsupported
+from robustgap.wording import many
 
 
 def names(frame: pd.DataFrame) -> Column:
@@ -33,6 +34,6 @@ def require_values(frame: pd.DataFrame, what: str, models: Models) -> None:
     if frame["value"].isna().all():
         among = f" with {models.condition}" if models.condition else ""
         raise Unsupported(
-            f"{what} cannot be computed from {count(len(models), 'model')}{among}: it needs "
+            f"{what} cannot be computed from {many(len(models), 'model')}{among}: it needs "
             f"models that differ both in a measure and in {models.target}."
         )

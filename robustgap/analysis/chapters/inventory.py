@@ -5,10 +5,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from robustgap.analysis.columns import count, label, listing, ordered, text
+from robustgap.analysis.columns import label, ordered, text
 from robustgap.analysis.context import Problem
 from robustgap.analysis.findings import Findings, size
 from robustgap.analysis.page import Block, Column, Table
+from robustgap.wording import listing, many
 
 _LONG = 15  # rows above which the page folds the list of problems
 
@@ -34,7 +35,7 @@ def shortfall(findings: Findings) -> str:
     if study and findings.rows.given < study.expected_models:
         sentences.append(
             f"The study is incomplete: it has {findings.rows.given:,} of "
-            f"{count(study.expected_models, 'model')}."
+            f"{many(study.expected_models, 'model')}."
         )
     kinds = Counter(kind for _, kind in {(p.run_id, p.kind) for p in _problems(findings)})
     if kinds:
@@ -72,7 +73,7 @@ def design(findings: Findings) -> Iterator[Block]:
     where = f" on {listing(datasets)}" if datasets else ""
     seeds = models.levels["seed"].nunique() if findings.values("seed") else 0
     yield f"The statistics use {size(models)}{where}" + (
-        f", with {count(seeds, 'seed')}." if seeds else "."
+        f", with {many(seeds, 'seed')}." if seeds else "."
     )
     if seeds == 1:
         yield (

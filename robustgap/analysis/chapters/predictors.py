@@ -8,12 +8,13 @@ import pandas as pd
 
 from robustgap.analysis import plots
 from robustgap.analysis.chapters import common
-from robustgap.analysis.columns import label, listing
+from robustgap.analysis.columns import label
 from robustgap.analysis.findings import Findings
+from robustgap.analysis.models import Models
 from robustgap.analysis.page import Block, Column, Figure, Table, fixed
 from robustgap.analysis.page.drawing import COLORS, GREY
-from robustgap.analysis.selection import Models
 from robustgap.analysis.stats import regression
+from robustgap.wording import listing
 
 
 def _fits(findings: Findings, models: Models) -> pd.DataFrame:

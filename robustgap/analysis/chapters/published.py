@@ -10,9 +10,9 @@ import pandas as pd
 from robustgap.analysis import plots
 from robustgap.analysis.chapters import common
 from robustgap.analysis.findings import Findings
+from robustgap.analysis.models import Unsupported
 from robustgap.analysis.page import Block, Column, Figure, Table, fixed
 from robustgap.analysis.page.drawing import GREY
-from robustgap.analysis.selection import Unsupported
 from robustgap.analysis.stats import regression
 
 _TITLES = {

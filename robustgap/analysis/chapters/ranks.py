@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from robustgap.analysis import plots
 from robustgap.analysis.chapters import common
-from robustgap.analysis.columns import listing
 from robustgap.analysis.findings import Findings, condition
+from robustgap.analysis.models import Models
 from robustgap.analysis.page import Block, Column, Table
-from robustgap.analysis.selection import Models
 from robustgap.analysis.stats import correlation
+from robustgap.wording import listing
 
 _KINDS = {
     "psi": (correlation.psi, "ψ", "groups of models that differ only in the column's factor"),

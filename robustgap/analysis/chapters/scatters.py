@@ -10,10 +10,10 @@ import pandas as pd
 from robustgap.analysis import plots
 from robustgap.analysis.columns import label, require
 from robustgap.analysis.findings import Findings, condition
+from robustgap.analysis.models import Models, Unsupported
 from robustgap.analysis.page import Block, Explorer, Figure, fixed
 from robustgap.analysis.page.drawing import GREY
 from robustgap.analysis.plots import Panel, drawable
-from robustgap.analysis.selection import Models, Unsupported
 from robustgap.analysis.stats.kendall import tau
 
 _NORMS = ("log_prod_of_spec", "log_prod_of_fro")

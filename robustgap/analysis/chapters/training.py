@@ -8,11 +8,12 @@ import pandas as pd
 
 from robustgap.analysis import plots
 from robustgap.analysis.chapters.scatters import color_factor
-from robustgap.analysis.columns import count, levels, ordered
+from robustgap.analysis.columns import levels, ordered
 from robustgap.analysis.findings import Findings, size
+from robustgap.analysis.models import Models, Unsupported
 from robustgap.analysis.page import Block, Column, Figure, Table
 from robustgap.analysis.page.drawing import COLORS
-from robustgap.analysis.selection import Models, Unsupported
+from robustgap.wording import many
 
 _CURVES = {
     "train_robust_error": "training",
@@ -43,7 +44,7 @@ def curves(findings: Findings) -> Iterator[Block]:
         if known:
             epochs = pd.concat(known).reindex(columns=["run", "epoch", *_CURVES])
             if epochs[list(_CURVES)].notna().any(axis=None):
-                panels[f"{plots.short(title, 26)}\n{count(len(known), 'run')}"] = epochs
+                panels[f"{plots.short(title, 26)}\n{many(len(known), 'run')}"] = epochs
     if not panels:
         raise Unsupported("Training curves need the histories of a study's finished runs.")
     columns = min(4, len(panels))

@@ -8,7 +8,7 @@ import pandas as pd
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from robustgap.analysis.selection import Models, Unsupported
+from robustgap.analysis.models import Models, Unsupported
 from robustgap.analysis.stats import bootstrap
 from robustgap.analysis.stats.kendall import column_taus, weighted_tau
 

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import xlogy
 
-from robustgap.analysis.selection import Models, Unsupported
+from robustgap.analysis.models import Models, Unsupported
 from robustgap.analysis.stats.correlation import codes, require_factors, tidy
 from robustgap.analysis.stats.kendall import below, below_both, ranks
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from robustgap.analysis.columns import count
-from robustgap.analysis.selection import Models, Unsupported
+from robustgap.analysis.models import Models, Unsupported
 from robustgap.analysis.stats.kendall import column_taus, grouped_tau, ranks, tau
+from robustgap.wording import many
 
 MIN_ROWS = 6  # twice the number of coefficients
 _MIN_COVERAGE = 0.9
@@ -73,7 +73,7 @@ def fits(models: Models) -> pd.DataFrame:
         among = f" with {models.condition}" if models.condition else ""
         raise Unsupported(
             f"A regression needs {MIN_ROWS} models that differ in a measure and in "
-            f"{models.target}. The table has {count(len(models), 'model')}{among}."
+            f"{models.target}. The table has {many(len(models), 'model')}{among}."
         )
     return pd.DataFrame(rows)
 

@@ -3,10 +3,11 @@
 import numpy as np
 import pandas as pd
 
-from robustgap.analysis.columns import ERRORS, count
-from robustgap.analysis.selection import Models, Unsupported
+from robustgap.analysis.columns import ERRORS
+from robustgap.analysis.models import Models, Unsupported
 from robustgap.analysis.stats.correlation import codes, comparable, require_factors, tidy
 from robustgap.analysis.stats.kendall import ranks
+from robustgap.wording import many
 
 MIN_SAMPLES = 12
 _MIN_SEEDS = 4  # three seeds give nine pairs, short of MIN_SAMPLES
@@ -20,7 +21,7 @@ def sign_error(models: Models) -> pd.DataFrame:
     if seeds < _MIN_SEEDS:
         raise Unsupported(
             f"Robust sign-error needs four seeds of each configuration, and these models have "
-            f"{count(seeds, 'seed')}."
+            f"{many(seeds, 'seed')}."
         )
     target, sizes = _as_fraction(models), _test_sizes(models)
     first, second, environment = _pairs(models)

@@ -7,10 +7,8 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
-
-from filelock import FileLock, Timeout
 
 from robustgap.config.analysis import AnalysisSettings
 from robustgap.config.cluster import Slurm
@@ -22,9 +20,10 @@ from robustgap.scheduling import preflight, summary
 from robustgap.scheduling.slurm import commands, jobs, sending
 from robustgap.scheduling.slurm.layout import Batch, lay_out
 from robustgap.scheduling.slurm.ledger import Array, Job, Queue, has_submitted, read_queue, wanted
-from robustgap.scheduling.summary import many
 from robustgap.scheduling.survey import Standing, survey
+from robustgap.store.files import exclusive
 from robustgap.store.plans import save_plan
+from robustgap.wording import many
 
 LEAVING_SECONDS = 60
 
@@ -170,17 +169,6 @@ def _receipt(batches: list[Batch], plan: Plan, out: Path, site: Slurm) -> str:
     return "\n".join(lines)
 
 
-@contextmanager
-def _one_submitter(out: Path) -> Iterator[None]:
+def _one_submitter(out: Path) -> AbstractContextManager[None]:
     """One lock for all studies, since they may share runs."""
-    (out / "studies").mkdir(parents=True, exist_ok=True)
-    lock = FileLock(out / "studies" / ".lock")
-    try:
-        lock.acquire(timeout=1)
-    except Timeout:
-        print("Another command is submitting or cancelling; waiting for it.", flush=True)
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
+    return exclusive(out / "studies" / ".lock", "submitting or cancelling")
