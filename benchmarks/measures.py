@@ -5,12 +5,13 @@ wide, so that the examples, and not the weights, still dominate the cost.
 """
 
 import argparse
+import statistics
 
 import torch
 
-from benchmarks.training import DEVICE, FAST, seconds
+from benchmarks.training import DEVICE, FAST, ratios, seconds
 from robustgap import devices, models
-from robustgap.config import location, reading
+from robustgap.config import catalogue
 from robustgap.config.measuring import Sampling
 from robustgap.config.recipe import Attack
 from robustgap.data.images import Images
@@ -23,6 +24,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--width", type=int, default=64 if gpu else 16)
     parser.add_argument("--few", type=int, default=1000 if gpu else 8)
+    parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
 
     torch.manual_seed(0)
@@ -33,8 +35,7 @@ def main():
             model(x[:64])
         # Its own predictions as labels give the sigma search a real threshold to cross.
         images = Images(x, torch.cat([model.eval()(part).argmax(1) for part in x.split(256)]))
-    listed = location.built_in("measures", "kim2023")
-    measures = {name: reading.component(name, node) for name, node in listed.items()}
+    measures = catalogue.named("kim2023")
 
     def take(chosen, precision):
         sampling, init = Sampling(len(x), args.few), model.state_dict()
@@ -46,12 +47,16 @@ def main():
                 raise result
 
     take({"average_ce_pgd": measures["average_ce_pgd"]}, FAST)  # warms up
-    together = seconds(lambda: take(measures, FAST), 1)
-    alone = seconds(lambda: [take({name: one}, "fp32") for name, one in measures.items()], 1)
+    together, alone = [], []
+    for _ in range(args.rounds):
+        together.append(seconds(lambda: take(measures, FAST), 1))
+        alone.append(seconds(lambda: [take({n: one}, "fp32") for n, one in measures.items()], 1))
     print(
         f"{devices.describe(DEVICE)}; ResNet-18 of width {args.width}; {len(x)} examples, "
-        f"{args.few} for the costly measures\nTogether, attacking in {FAST}: {together:.1f} s\n"
-        f"Each on its own in fp32: {alone:.1f} s\nRatio: {alone / together:.2f}x"
+        f"{args.few} for the costly measures\n"
+        f"Together, attacking in {FAST}: {statistics.median(together):.1f} s\n"
+        f"Each on its own in fp32: {statistics.median(alone):.1f} s\n"
+        f"Ratio: {ratios(alone, together)}"
     )
 
 

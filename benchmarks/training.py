@@ -21,6 +21,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from robustgap import devices, models
 from robustgap.config import composing, location, reading
+from robustgap.scheduling import estimates
 from robustgap.training.compiling import speed_up
 from robustgap.training.step import Step
 
@@ -41,11 +42,6 @@ class Contestant:
     def __str__(self):
         extras = ", AWP" * self.awp + ", compiled" * self.compile
         return f"{self.model}, {self.method}, batch {self.batch_size}, {self.precision}{extras}"
-
-    def forward_passes(self):
-        """An input gradient costs about one forward pass, and a weight gradient one more."""
-        loss = 3 if self.method == "at" else 6
-        return 20 + (self.method == "trades") + loss * (1 + self.awp)
 
 
 def network(name):
@@ -82,11 +78,14 @@ def baseline(who, model):
     return step
 
 
-def ours(who, model, x, y):
+def recipe(who):
     overrides = [f"method={who.method}", f"optimizer={'awp' if who.awp else 'sgd'}"]
     with hydra.initialize_config_dir(str(location.CONF), version_base="1.3"):
-        recipe = reading.recipe(composing.compose("train", overrides).settings)
-    step = Step(model.to(memory_format=torch.channels_last), recipe, who.precision, x[:2])
+        return reading.recipe(composing.compose("train", overrides).settings)
+
+
+def ours(who, model, x, y):
+    step = Step(model.to(memory_format=torch.channels_last), recipe(who), who.precision, x[:2])
     if who.compile and set((notes := speed_up(step, x, y)).values()) != {"on"}:
         raise RuntimeError(f"Not compiled: {notes}")
     return lambda x, y: step(x, y, 0.01)
@@ -137,6 +136,12 @@ def conv_peak(precision):
     return max(rates)
 
 
+def ratios(first, second):
+    """Round by round, since a machine's speed drifts: the median, and the range."""
+    found = [one / other for one, other in zip(first, second, strict=True)]
+    return f"{statistics.median(found):.2f}x ({min(found):.2f} to {max(found):.2f})"
+
+
 def race(field, rounds):
     peaks = dict.fromkeys(("fp32", FAST), 0)
     context, turns = multiprocessing.get_context("spawn"), {who: [] for who in field}
@@ -149,23 +154,23 @@ def race(field, rounds):
                 peaks = {kind: max(peak, conv_peak(kind)) for kind, peak in peaks.items()}
     with torch.device("meta"), FlopCounterMode(display=False) as counter:
         network(field[0].model).eval()(torch.empty(1, 3, 32, 32))
-    times = {who: statistics.median(time for time, _ in found) for who, found in turns.items()}
-    for who, elapsed in times.items():
-        rate = who.batch_size / elapsed
+    times = {who: [time for time, _ in found] for who, found in turns.items()}
+    for who in field:
+        rate = who.batch_size / statistics.median(times[who])
         peak = peaks["bf16" if who.precision == "bf16" else "fp32"]
-        share = f"{rate * who.forward_passes() * counter.get_total_flops() / peak:.0%}"
+        share = f"{rate * estimates.passes(recipe(who)) * counter.get_total_flops() / peak:.0%}"
         share += f" of {peak / 1e9:,.0f}"
-        ratio = f"{times[Contestant(who.model, who.batch_size, who.method)] / elapsed:.2f}x"
+        ratio = ratios(times[Contestant(who.model, who.batch_size, who.method)], times[who])
         if who.awp:
             plain = Contestant(who.model, who.batch_size, who.method, who.precision)
-            ratio = f"{elapsed / times[plain] - 1:z.0%} slower than without"
+            ratio = f"{ratios(times[who], times[plain])} the time without AWP"
         memory = turns[who][-1][1] / 1e9
         print(f"| {who} | {rate:.2f} | {ratio} | {memory:.2f} | {share} |", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--compile", action="store_true", help="always on with a GPU")
     parser.add_argument("races", nargs="*", metavar="MODEL:BATCH[:METHOD,...]")
     args, gpu = parser.parse_args(), DEVICE.type == "cuda"

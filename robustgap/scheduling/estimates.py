@@ -1,5 +1,6 @@
 """What trainings will cost in time and disk, worked out without torch."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,7 +8,10 @@ from dataclasses import dataclass
 from robustgap.config.recipe import Recipe
 from robustgap.data.availability import known_size
 
-ASSUMED_FLOP_PER_SECOND = 1e14
+GPU_FLOP_PER_SECOND = 1e14  # assumed
+# Measured on one core, as docs/performance.md describes.
+CORE_FLOP_PER_SECOND = 4.4e10
+CORE_SECONDS_A_PASS = 8e-4  # of one batch, whatever its size: this rules tiny models
 
 
 @dataclass(frozen=True)
@@ -68,7 +72,18 @@ class Time:
     basis: dict[str, int]  # trainings, by where their figure comes from
 
 
-def time_left(left: Sequence[tuple[Recipe, int]], timed: Sequence[tuple[Recipe, float]]) -> Time:
+def core_seconds(recipe: Recipe) -> float | None:
+    """Of the whole training on one CPU core."""
+    operations, known = flop(recipe), known_size(recipe.dataset)
+    if operations is None or known is None:
+        return None
+    calls = passes(recipe) * math.ceil(known[0] / recipe.batch_size) * recipe.epochs
+    return operations / CORE_FLOP_PER_SECOND + calls * CORE_SECONDS_A_PASS
+
+
+def time_left(
+    left: Sequence[tuple[Recipe, int]], timed: Sequence[tuple[Recipe, float]], on_cpu: bool = False
+) -> Time:
     """`left` has the epochs that remain of each training, `timed` the seconds of finished ones."""
     spent: dict[object, float] = defaultdict(float)
     done: dict[object, float] = defaultdict(float)
@@ -89,8 +104,11 @@ def time_left(left: Sequence[tuple[Recipe, int]], timed: Sequence[tuple[Recipe, 
         elif "flop" in done:
             total += operations * spent["flop"] / done["flop"]
             basis["other models"] += 1
+        elif on_cpu:
+            total += (core_seconds(recipe) or 0) * epochs / recipe.epochs
+            basis["measured"] += 1
         else:
-            total += operations / ASSUMED_FLOP_PER_SECOND
+            total += operations / GPU_FLOP_PER_SECOND
             basis["assumed"] += 1
     return Time(total, dict(basis))
 

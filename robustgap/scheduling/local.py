@@ -42,10 +42,15 @@ def slots(runtime: Runtime, workers: int | None) -> list[Runtime]:
     ]
 
 
-def _gpus(runtime: Runtime) -> list[str]:
+def has_no_gpu(runtime: Runtime) -> bool:
+    """As far as can be known without the seconds that importing torch takes."""
     drivers = shutil.which("nvidia-smi") or shutil.which("rocm-smi")
-    if runtime.device == "cpu" or (runtime.device == "auto" and not drivers):
-        return []  # known without the seconds that importing torch takes
+    return runtime.device == "cpu" or (runtime.device == "auto" and not drivers)
+
+
+def _gpus(runtime: Runtime) -> list[str]:
+    if has_no_gpu(runtime):
+        return []
     import torch
 
     from robustgap.devices import activate

@@ -7,7 +7,7 @@ from robustgap.config.analysis import AnalysisSettings
 from robustgap.config.cluster import Local, Slurm
 from robustgap.config.plan import Plan
 from robustgap.config.runtime import Runtime
-from robustgap.scheduling import estimates, preflight, summary
+from robustgap.scheduling import estimates, local, preflight, summary
 from robustgap.scheduling.slurm import commands, layout, sending, submitting
 from robustgap.scheduling.slurm.ledger import Queue, read_queue
 from robustgap.scheduling.survey import Standing, survey
@@ -18,8 +18,9 @@ PATIENCE = 3  # seconds; the plan is of use without a cluster too
 BASES = {
     "same model": "from this study's finished runs of the same model",
     "other models": "from operation counts, at the rate of this study's finished runs",
+    "measured": "at the rates measured on one core of a 2.0 GHz Xeon",
     "assumed": (
-        f"from operation counts, at an assumed {estimates.ASSUMED_FLOP_PER_SECOND / 1e12:g} "
+        f"from operation counts, at an assumed {estimates.GPU_FLOP_PER_SECOND / 1e12:g} "
         "TFLOP/s on a GPU (not measured; small models and batches reach far less)"
     ),
     "unknown": "unknown, and left out until one run of their model has finished",
@@ -43,7 +44,8 @@ def preview(
     )
     yield _disk(plan, standings)
     if untrained:
-        yield from _compute(plan, standings, runtime.out)
+        on_cpu = runtime.device == "cpu" if on_slurm else local.has_no_gpu(runtime)
+        yield from _compute(plan, standings, runtime.out, on_cpu)
     yield from preflight.missing_data(pending, runtime) or ["No data is missing."]
     if isinstance(site, Slurm) and pending:
         yield from _scripts(plan, standings, queue, runtime.out, site, analysis)
@@ -60,7 +62,7 @@ def _disk(plan: Plan, standings: Sequence[Standing]) -> str:
     return f"{text} Unknown for {sizes.count(None):,} more trainings." if None in sizes else text
 
 
-def _compute(plan: Plan, standings: Sequence[Standing], out: Path) -> Iterator[str]:
+def _compute(plan: Plan, standings: Sequence[Standing], out: Path, on_cpu: bool) -> Iterator[str]:
     left, timed = [], []
     for task, standing in zip(plan.tasks, standings, strict=True):
         if standing.stage == "train":
@@ -68,13 +70,13 @@ def _compute(plan: Plan, standings: Sequence[Standing], out: Path) -> Iterator[s
         elif standing.state not in ("damaged", "diverged"):
             result = Run.at(out, task.id).result()
             timed += [(task.recipe, result.seconds)] if result else []
-    time = estimates.time_left(left, timed)
+    time = estimates.time_left(left, timed, on_cpu)
     flop = sum((estimates.flop(recipe) or 0) * epochs / recipe.epochs for recipe, epochs in left)
     if set(time.basis) == {"unknown"}:
         yield "Compute: unknown for these models, until one run of each has finished."
         return
     counted = f" ({flop:.1e} FLOP)" if flop else ""
-    yield f"Compute: about {_duration(time.seconds)} on one device{counted}, without the measures."
+    yield f"Compute: about {_duration(time.seconds)} for one worker{counted}, without the measures."
     yield from (f"  {many(n, 'training')}: {BASES[basis]}." for basis, n in time.basis.items())
 
 

@@ -184,6 +184,25 @@ def test_time_comes_from_finished_runs_before_any_assumption(task):
     assert estimates.time_left(left, []).basis == {"assumed": 2, "unknown": 1}
 
 
+def test_on_a_cpu_small_batches_cost_more_and_finished_runs_still_come_first(task):
+    def time(batch_size, epochs=30, timed=()):
+        recipe = replace(task.recipe, batch_size=batch_size)
+        return estimates.time_left([(recipe, epochs)], timed, on_cpu=True)
+
+    assert time(32).basis == {"measured": 1}
+    more_passes = 23 * 30 * (512 // 32 - 512 // 256)
+    extra = time(32).seconds - time(256).seconds
+    assert extra == pytest.approx(more_passes * estimates.CORE_SECONDS_A_PASS)
+    assert time(32, 10).seconds == pytest.approx(time(32).seconds / 3)
+    assert time(128, timed=[(task.recipe, 60.0)]) == estimates.Time(60, {"same model": 1})
+
+
+def test_the_mini_study_is_as_wide_as_the_papers_and_needs_no_data(tmp_path):
+    said = run("study", "study=mini", "dry_run=true", "device=cpu", cwd=tmp_path)
+    assert "672 trainings, 1,344 models" in said and "No data is missing" in said
+    assert "672 trainings: at the rates measured" in said
+
+
 def test_the_papers_dry_run_needs_no_data_cluster_or_torch_and_writes_nothing(tmp_path):
     (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")
     site_file = f"--config-dir={ROOT / 'launch'}", "cluster=example"
