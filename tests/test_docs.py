@@ -1,0 +1,51 @@
+"""What the docs show is what the product has."""
+
+import re
+import shlex
+
+import pytest
+from helpers import ROOT
+
+from robustgap.__main__ import VERBS
+from robustgap.config import arguments
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def listed_files():
+    text = "".join(page.read_text() for page in PAGES)
+    return dict(re.findall(r"^`(mine/\S+)`:\n\n```\w+\n(.*?)```", text, re.MULTILINE | re.DOTALL))
+
+
+def test_the_listed_parts_are_the_tested_example():
+    example = ROOT / "examples/plugins"
+    files = [*example.glob("*.py"), *example.glob("*/*.yaml")]
+    assert len(files) == 4
+    for file in files:
+        assert listed_files()[f"mine/{file.relative_to(example)}"] == file.read_text()
+
+
+def test_commands_use_verbs_keys_and_options_that_exist(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, content in listed_files().items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content)
+    text = "".join(page.read_text() for page in PAGES).replace("\\\n", "")
+    commands = re.findall(r"^ *(?:python -m robustgap\.|robustgap )(\w+ \S*[=-].*)", text, re.M)
+    assert len(commands) > 30
+    for command in commands:
+        verb, *args = shlex.split(command, comments=True)
+        assert verb in VERBS, command
+        keys = {arguments.root(arg) for arg in arguments.normalize(args) if "=" in arg}
+        assert keys <= arguments.known_keys() | {"hydra"}, command
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for link in re.findall(r'(?:\]\(|src=")([^)"]+)', page.read_text()):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        assert target.exists(), link
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles]
