@@ -10,12 +10,13 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/.installed
 	$(BIN)/robustgap study study=demo
 
+# Three workers, since the tests of SLURM mostly wait.
 test: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/mypy
-	$(BIN)/pytest --numprocesses=2 --dist=loadgroup
+	$(BIN)/pytest --numprocesses=3 --dist=loadgroup
 
 # The baseline's own requirements are years out of date, and its PGD needs none of them.
 benchmark: .venv/.installed-dev

@@ -18,6 +18,8 @@ from robustgap.analysis.context import Problem, Study
 from robustgap.analysis.page import Column, Figure, Section, Table, write_sections, writing
 from robustgap.config.analysis import AnalysisSettings
 
+pytestmark = pytest.mark.xdist_group("report")  # or each worker would write its own
+
 FACTORS = ("model", "method", "steps", "aug", "early_stop")
 ODD = ["my_m&50%", "<b>x</b>", "=1+1", "$x_", "[a]\\|~^#{τ}日"]
 QUICK = AnalysisSettings(bootstrap=100, max_selected=1)

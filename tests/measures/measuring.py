@@ -6,15 +6,15 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from robustgap.config import catalogue
 from robustgap.config.component import Component
 from robustgap.config.measuring import Sampling
-from robustgap.config.reading import catalogue
 from robustgap.config.recipe import Attack
 from robustgap.data.images import Images
 from robustgap.measures import Probe
 from robustgap.measures.running import compute
 
-KNOWN = catalogue("errors", "clean_errors", "kim2023", "dispersion", "autoattack")
+KNOWN = catalogue.named("errors", "clean_errors", "kim2023", "dispersion", "autoattack")
 FUSED = ["num_params", "path_norm", "log_prod_of_spec", "log_prod_of_fro"] + [
     name for name in KNOWN if name.startswith("pacbayes")
 ]

@@ -15,9 +15,9 @@ from measures.measuring import KNOWN, columns, linear, probe_of, take
 from pytest import approx
 from torch import nn
 
+from robustgap.config import catalogue
 from robustgap.config.component import Component
 from robustgap.config.measuring import Measuring, Sampling
-from robustgap.config.reading import catalogue
 from robustgap.config.recipe import Attack
 from robustgap.measures import Value
 from robustgap.measures.running import compute, measure_missing
@@ -29,7 +29,7 @@ def cheap(measure):
     return Component(measure.target, {k: smaller.get(k, v) for k, v in measure.params.items()})
 
 
-ALL = {name: cheap(m) for name, m in catalogue("errors", "kim2023", "dispersion").items()}
+ALL = {name: cheap(m) for name, m in catalogue.named("errors", "kim2023", "dispersion").items()}
 
 
 def numbers(probe, measures=ALL):
@@ -59,7 +59,7 @@ def matrix(probe):
 
 
 def test_there_are_27_and_the_basic_ones_share_their_settings():
-    full, basic = catalogue("kim2023"), catalogue("basic")
+    full, basic = catalogue.named("kim2023"), catalogue.named("basic")
     assert (len(full), sum(name.endswith("_pgd") for name in full), len(basic)) == (27, 9, 8)
     assert basic.items() <= full.items()
 

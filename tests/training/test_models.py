@@ -72,11 +72,22 @@ def test_a_frozen_copy_follows_its_model(make, shape, precision, tolerance):
     frozen = FrozenCopy(model, x, precision)
     stale = frozen(x)
     scramble(model)
-    assert torch.equal(frozen(x), stale)
     frozen.refresh()
     expected = model(x).detach()
+    assert (stale - expected).norm() > tolerance * expected.norm()
     assert (frozen(x) - expected).norm() < tolerance * expected.norm()
     assert frozen(x).dtype == torch.float32
+
+
+def test_a_frozen_copy_shares_the_weights_that_it_leaves_as_they_are():
+    model = models.wide_resnet(10, 1).to(memory_format=torch.channels_last).eval()
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    copy = FrozenCopy(model, torch.rand(2, 3, 16, 16)).net
+    ours, theirs = copy.block2.layer[0], model.block2.layer[0]
+    assert ours.conv2.weight.data_ptr() == theirs.conv2.weight.data_ptr()
+    assert ours.conv1.weight.data_ptr() != theirs.conv1.weight.data_ptr()  # folded
+    assert theirs.conv2.weight.requires_grad and not ours.conv2.weight.requires_grad
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("seed", range(8))
