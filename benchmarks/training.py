@@ -87,7 +87,7 @@ def recipe(who):
 def ours(who, model, x, y):
     step = Step(model.to(memory_format=torch.channels_last), recipe(who), who.precision, x[:2])
     if who.compile and set((notes := speed_up(step, x, y)).values()) != {"on"}:
-        raise RuntimeError(f"Not compiled: {notes}")
+        print(f"| {who} is not fully compiled: {notes} | | | | |", flush=True)
     return lambda x, y: step(x, y, 0.01)
 
 
@@ -100,6 +100,9 @@ def ready(who):
     y = torch.randint(10, (who.batch_size,), device=DEVICE)
     step = baseline(who, model) if who.precision == "baseline" else ours(who, model, x, y)
     step(x, y)  # warms up
+    if DEVICE.type == "cuda":  # without the workspaces that cuDNN tried
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
     return lambda: step(x, y)
 
 
@@ -116,7 +119,7 @@ def turn(who):
     """The seconds of a step, and the peak memory in bytes so far."""
     elapsed = seconds(ready(who), STEPS_A_TURN)
     if DEVICE.type == "cuda":
-        return elapsed, torch.cuda.max_memory_allocated()
+        return elapsed, torch.cuda.max_memory_reserved()  # a graph's pool shows only here
     return elapsed, 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 

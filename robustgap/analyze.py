@@ -11,13 +11,15 @@ from robustgap import cli
 from robustgap.config import grid, reading
 from robustgap.config.composing import Composed
 from robustgap.errors import Refusal
+from robustgap.store.plans import keep_clear_of_studies
 
 
 def analyze(composed: Composed) -> None:
     settings = composed.settings
     out, analysis = reading.runtime(settings).out, reading.analysis(settings)
-    if (settings["table"] is None) == (composed.choices["study"] is None):
-        raise Refusal("Give one of study=NAME and table=FILE.")
+    sources = sum(source is not None for source in (settings["table"], composed.choices["study"]))
+    if sources > 1 or (not sources and settings["name"] is None):
+        raise Refusal("Give one of study=NAME, name=NAME of a study that has run, and table=FILE.")
     if settings["table"] is None:
         from robustgap.scheduling.reporting import report_study
 
@@ -29,6 +31,7 @@ def analyze(composed: Composed) -> None:
     file = Path(settings["table"]).expanduser()
     name = file.stem if settings["name"] is None else grid.folder_name(settings["name"])
     folder = out / "reports" / name
+    keep_clear_of_studies(out, name)
     if (folder / "table.csv").resolve() == file.resolve():
         raise Refusal(f"The report would overwrite {file}. Give another name=.")
     table = read_table(file)

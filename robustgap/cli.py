@@ -22,7 +22,7 @@ from robustgap.config.composing import Composed
 from robustgap.config.location import CONF
 from robustgap.config.plan import Plan
 from robustgap.errors import Refusal, first_line, suggest
-from robustgap.store.plans import load_plan
+from robustgap.store.plans import load_plan, require_plan
 
 Command = Callable[[Composed], object]
 
@@ -58,12 +58,16 @@ def run(verb: str, command: Command, usage: str | None, check: Command | None = 
 
 def study_plan(composed: Composed) -> Plan:
     """The plan that the study last ran with, unless the command line describes another."""
-    name = grid.study_name(composed)
-    if not composed.touches(grid.PLAN_KEYS):
-        out = reading.runtime(composed.settings).out
-        if plan := load_plan(out, name) or load_plan(out, composed.choices["study"] or name):
-            return plan
-    return grid.expand(composed)
+    name, out = grid.study_name(composed), reading.runtime(composed.settings).out
+    if composed.choices["study"] is None:
+        for override in composed.touches(grid.PLAN_KEYS):
+            raise Refusal(f"name={name} alone means that study as it ran. Remove {override}.")
+        return require_plan(out, name)
+    if composed.touches(grid.PLAN_KEYS):
+        return grid.expand(composed)
+    return (
+        load_plan(out, name) or load_plan(out, composed.choices["study"]) or grid.expand(composed)
+    )
 
 
 def log_to_terminal() -> None:

@@ -2,6 +2,7 @@
 
 robustgap status                            every run under `out`
 robustgap status study=kim2023
+robustgap status name=narrow                a study that ran under this name
 robustgap status study=kim2023 json=true    for scripts
 """
 
@@ -12,14 +13,14 @@ from pathlib import Path
 from typing import Any
 
 from robustgap import cli
-from robustgap.config import checks, grid, reading
+from robustgap.config import checks, reading
 from robustgap.config.composing import Composed
 from robustgap.config.plan import Plan
-from robustgap.errors import Refusal, suggest
+from robustgap.errors import Refusal
 from robustgap.scheduling import summary
 from robustgap.scheduling.slurm.ledger import Queue, read_queue
 from robustgap.scheduling.survey import STATES, Standing, survey, survey_folders
-from robustgap.store.plans import load_plan
+from robustgap.store.plans import require_plan, study_names
 
 Status = tuple[dict[str, Any], list[str]]  # for scripts, and for people
 
@@ -27,10 +28,8 @@ Status = tuple[dict[str, Any], list[str]]  # for scripts, and for people
 def status(composed: Composed) -> None:
     settings = composed.settings
     out, as_json = reading.runtime(settings).out, checks.flag("json", settings["json"])
-    if composed.choices["study"]:
+    if composed.choices["study"] or settings["name"] is not None:
         record, lines = _of_study(cli.study_plan(composed), out)
-    elif settings["name"] is not None:
-        record, lines = _of_study(_stored(grid.study_name(composed), out), out)
     else:
         record, lines = _of_everything(out)
     print(json.dumps(record, indent=1) if as_json else "\n".join(lines))
@@ -57,9 +56,9 @@ def _of_everything(out: Path) -> Status:
     queue, lines = read_queue(out), []
     studies: dict[str, dict[str, Any]] = {}
     runs: dict[str, Standing] = {}
-    for name in _names(out):
+    for name in study_names(out):
         try:
-            plan = _stored(name, out)
+            plan = require_plan(out, name)
         except Refusal as error:
             studies[name] = {"error": str(error)}
             lines.append(f"Study {name}: {error}")
@@ -90,18 +89,6 @@ def _runs(standings: Sequence[Standing], queue: Queue) -> dict[str, Any]:
         "scheduler_error": queue.error,
         "runs": [dataclasses.asdict(standing) for standing in standings],
     }
-
-
-def _names(out: Path) -> list[str]:
-    return sorted(path.parent.name for path in out.glob("studies/*/plan.json"))
-
-
-def _stored(name: str, out: Path) -> Plan:
-    plan = load_plan(out, name)
-    if plan is None:
-        hint = suggest(name, _names(out)) if _names(out) else "Give the out= that it ran with."
-        raise Refusal(f"No study named '{name}' has run under {out}. {hint}")
-    return plan
 
 
 def main() -> None:

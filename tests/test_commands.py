@@ -157,7 +157,9 @@ def test_a_study_with_parts_from_outside_survives_ctrl_c_and_takes_a_new_measure
     shutil.rmtree(tmp_path / "mine")
     assert "my_parts.mlp" in refused("measure", f"run={after['run_id'][0]}", cwd=tmp_path)
     (runs / after["run_id"][0] / "result.json").write_text("{")
-    assert "1 damaged" in run("analyze", "study=demo", cwd=tmp_path)
+    assert "1 damaged" in run("analyze", "name=demo", cwd=tmp_path)
+    for verb, source in ("analyze", "table=other.csv"), ("measure", "checkpoint=m.pt"):
+        assert "belongs to the study" in refused(verb, source, "name=demo", cwd=tmp_path)
     assert len(pd.read_csv(report / "table.csv")) == 6
 
 

@@ -7,6 +7,7 @@ import torch
 from helpers import tiny
 
 from robustgap import models
+from robustgap.models.frozen import FrozenCopy
 from robustgap.scheduling import work
 from robustgap.store import values
 from robustgap.store.tensors import load_tensors
@@ -23,6 +24,7 @@ def test_a_step_does_not_wait_for_the_gpu(tmp_path, method, precision):
     recipe = tiny(tmp_path, method, "optimizer=awp")[0].recipe
     x, y = torch.rand(8, 1, 8, 8).cuda(), torch.arange(8).cuda()
     step = Step(models.tiny_resnet().cuda(), recipe, precision, x)
+    assert isinstance(step.frozen, FrozenCopy)
     step(x, y, 0.1)
     torch.cuda.set_sync_debug_mode("error")
     try:

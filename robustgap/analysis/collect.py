@@ -13,6 +13,7 @@ from robustgap.errors import Refusal
 from robustgap.store import values
 from robustgap.store.run import Run
 from robustgap.store.values import Value, Values
+from robustgap.wording import listing
 
 # They give targets, which are not ranked as measures.
 TARGET_MEASURES = (ERRORS, "clean_errors", "gap_autoattack")
@@ -29,7 +30,7 @@ def collect(plan: Plan, out: Path) -> tuple[pd.DataFrame, list[str], Study]:
         cells[cell.run_id].append(cell)
     rows: list[dict[str, Any]] = []
     problems: list[Problem] = []
-    histories, measured = {}, defaultdict(list)
+    histories, measured, precisions = {}, defaultdict(list), Counter[str]()
     for task in plan.tasks:
         run = Run.at(out, task.id)
         try:
@@ -37,6 +38,7 @@ def collect(plan: Plan, out: Path) -> tuple[pd.DataFrame, list[str], Study]:
             notes = _problems(run, task)
             if (result := run.result()) and result.status == "done":
                 histories[task.id] = pd.DataFrame(run.history())
+                precisions[str(run.started().get("precision_used"))] += 1
         except Refusal as error:
             found, notes = {}, [("damaged", str(error))]
         problems += [Problem(task.id, describe(task.labels), *note) for note in notes]
@@ -55,7 +57,7 @@ def collect(plan: Plan, out: Path) -> tuple[pd.DataFrame, list[str], Study]:
         checkpoint_rule=_checkpoint_rule(plan),
         histories=histories,
         problems=tuple(problems),
-        notes=_notes(rows),
+        notes=(*_masking(rows), *_mixing(precisions)),
         samples={name: text for name, found in measured.items() if (text := _samples(found))},
         caveats={name: text for name, found in measured.items() if (text := _caveats(found))},
     )
@@ -108,13 +110,22 @@ def _row(run: Run, task: Task, cell: Cell, targets: Values, measures: Values) ->
     }
 
 
-def _notes(rows: list[dict[str, Any]]) -> tuple[str, ...]:
+def _masking(rows: list[dict[str, Any]]) -> tuple[str, ...]:
     masked = sum("zero_gradients" in row["flags"] for row in rows)
     note = (
         f"In {masked} of {len(rows)} models some input gradients are exactly 0, so PGD may "
         "overrate them. They are flagged in table.csv; check them with AutoAttack."
     )
     return (note,) if masked else ()
+
+
+def _mixing(precisions: Counter[str]) -> tuple[str, ...]:
+    tally = listing(f"{count:,} in {name}" for name, count in sorted(precisions.items()))
+    note = (
+        f"The runs were trained in different precisions: {tally}. precision=auto follows the "
+        "hardware and the model's size; precision=fp32 or bf16 gives every run the same."
+    )
+    return (note,) if len(precisions) > 1 else ()
 
 
 def _checkpoint_rule(plan: Plan) -> str:

@@ -105,7 +105,8 @@ def _option(group: str, word: str, folders: list[Path]) -> str:
     wanted = SWITCH.get(wanted, wanted) if group == "early_stop" else wanted
     matches = [option for option in options if option.lower() == wanted]
     if not matches:
-        raise Refusal(f"There is no {group} '{word}'. {suggest(word, options)}")
+        stored = " For one that has run, status and analyze take name=NAME." * (group == "study")
+        raise Refusal(f"There is no {group} '{word}'. {suggest(word, options)}{stored}")
     return word if word in matches else matches[0]
 
 

@@ -10,6 +10,7 @@ from robustgap.config.analysis import AnalysisSettings
 from robustgap.config.checks import Settings
 from robustgap.config.component import Component
 from robustgap.config.identity import content_digest
+from robustgap.config.location import CONF, built_in
 from robustgap.config.recipe import (
     Attack,
     Augmentation,
@@ -29,7 +30,7 @@ def recipe(settings: Settings) -> Recipe:
     training_attack = attack(settings)
     epochs = checks.whole("epochs", settings["epochs"])
     batch_size = checks.whole(
-        "batch_size", checks.group("batch_size", settings["batch_size"], ["size"])["size"]
+        "batch_size", checks.group("batch_size", settings.get("batch_size"), ["size"])["size"]
     )
     extra = extra_data(settings)
     if extra and batch_size == 1:
@@ -39,7 +40,7 @@ def recipe(settings: Settings) -> Recipe:
         extra_data=extra,
         aug=_augmentation(settings),
         model=model(settings),
-        method=component("method", method),
+        method=_method(method),
         attack=training_attack if attacks else None,
         optimizer=_optimizer(settings),
         lr=checks.number("lr", settings["lr"]),
@@ -59,7 +60,7 @@ def recipe(settings: Settings) -> Recipe:
 
 def checkpoint(settings: Settings, of: Recipe) -> str:
     """The checkpoint that `early_stop` picks."""
-    name = checks.group("early_stop", settings["early_stop"], ["checkpoint"])["checkpoint"]
+    name = checks.group("early_stop", settings.get("early_stop"), ["checkpoint"])["checkpoint"]
     name = checks.choice("early_stop.checkpoint", name, ("best", "last"))
     if name == "best" and of.dataset.val_size == 0 and of.selection.split == "val":
         raise Refusal("dataset.val_size=0 leaves nothing to stop early on. Give early_stop=off.")
@@ -103,15 +104,13 @@ def component(key: str, node: Any) -> Component:
     revision = checks.optional_whole(f"{key}.revision", params.pop("revision", None))
     result = Component(target, params, revision)
     for name, value in params.items():
-        if result.built_in and key == "method":
-            checks.number(f"{key}.{name}", value)
-        elif isinstance(value, float) and math.isnan(value):
+        if isinstance(value, float) and math.isnan(value):
             raise Refusal(f"{key}.{name}=nan cannot be used: give a number.")
     return result
 
 
 def dataset(settings: Settings) -> Dataset:
-    node = checks.group("dataset", settings["dataset"], _fields(Dataset) - {"digest"})
+    node = checks.group("dataset", settings.get("dataset"), _fields(Dataset) - {"digest"})
     return Dataset(
         node["name"],
         *_source("dataset", node),
@@ -126,7 +125,7 @@ def dataset(settings: Settings) -> Dataset:
 
 
 def extra_data(settings: Settings) -> ExtraData | None:
-    node = checks.group("extra_data", settings["extra_data"], _fields(ExtraData) - {"digest"})
+    node = checks.group("extra_data", settings.get("extra_data"), _fields(ExtraData) - {"digest"})
     if node["name"] is None:
         return None
     size = checks.optional_whole("extra_data.size", node["size"])
@@ -157,8 +156,19 @@ def analysis(settings: Settings) -> AnalysisSettings:
     return AnalysisSettings(**values)
 
 
+def _method(node: Settings) -> Component:
+    """A built-in's settings are held against its YAML file, so a slip shows before any job."""
+    method = component("method", node)
+    name = method.target.rpartition(".")[2]
+    if method.built_in and (CONF / "method" / f"{name}.yaml").exists():
+        usual = built_in("method", name).keys() - {"_target_", "attacks"}
+        for key, value in checks.group("method", method.params, usual).items():
+            checks.number(f"method.{key}", value)
+    return method
+
+
 def _optimizer(settings: Settings) -> Optimizer:
-    node = checks.group("optimizer", settings["optimizer"], _fields(Optimizer))
+    node = checks.group("optimizer", settings.get("optimizer"), _fields(Optimizer))
     algorithm = checks.choice("optimizer.algorithm", node.get("algorithm"), ("sgd", "adam"))
     momentum, rho = node.get("momentum"), node.get("rho")
     if algorithm == "adam" and momentum is not None:
@@ -172,7 +182,7 @@ def _optimizer(settings: Settings) -> Optimizer:
 
 
 def _augmentation(settings: Settings) -> Augmentation | None:
-    node = checks.group("aug", settings["aug"], _fields(Augmentation))
+    node = checks.group("aug", settings.get("aug"), _fields(Augmentation))
     padding = checks.whole("aug.padding", node.get("padding"), least=0)
     flip = checks.flag("aug.flip", node.get("flip"))
     return Augmentation(padding, flip) if padding or flip else None

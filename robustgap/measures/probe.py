@@ -45,7 +45,13 @@ class Probe:
         self.train, self.test, self.device = train, test, train.device
         self.attack, self.training_attack = attack, training_attack
         self.sampling, self.batch_size, self.precision = sampling, batch_size, precision
-        self.init = None if init is None else {inner_name(k): t for k, t in init.items()}
+        self.init = None
+        if init is not None:
+            self.init = {
+                inner_name(key): tensor.to(self.device)
+                for key, tensor in init.items()
+                if isinstance(tensor, Tensor)
+            }
         self._cache: dict[Hashable, Any] = {}
         with self.seeded("setup"):
             x = train.batch(slice(0, min(batch_size, CHECKED_IMAGES)))[0]

@@ -44,10 +44,11 @@ class FrozenCopy:
 
         made = {id(tensor) for layer, _, _ in self.pairs for tensor in layer.parameters()}
         self.copies = {name: t for name, t in _tensors(self.net).items() if id(t) not in made}
-        for name, source in model.named_parameters():
-            twin = self.copies.get(name)
-            if twin is not None and (twin.dtype, twin.stride()) == (source.dtype, source.stride()):
-                self.copies.pop(name).data = source.data  # shared: no memory, and no copying
+        self.shared = {  # these take no memory, and no copying
+            name: self.copies.pop(name)
+            for name, source in model.named_parameters()
+            if name in self.copies and _layout(self.copies[name]) == _layout(source)
+        }
         self.matrices = []
         for name, shape in small.items():
             self.matrices.append(ConvAsMatrix(self.net.get_submodule(name), shape))
@@ -66,6 +67,9 @@ class FrozenCopy:
         source = _tensors(self.model)
         for name, tensor in self.copies.items():
             tensor.copy_(source[name])
+        for name, tensor in self.shared.items():
+            if tensor.data_ptr() != source[name].data_ptr():  # a layer may rebind its weight
+                tensor.data = source[name].data
         for target, layer, norm in self.pairs:
             for tensor, value in zip(target.parameters(), folded(layer, norm), strict=True):
                 tensor.copy_(value)
@@ -131,6 +135,10 @@ class ConvAsMatrix(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.addmm(self.offset, x.flatten(1), self.matrix).view(-1, *self.shape)
+
+
+def _layout(tensor: Tensor) -> object:
+    return tensor.dtype, tensor.stride()
 
 
 def _tensors(model: nn.Module) -> dict[str, Tensor]:

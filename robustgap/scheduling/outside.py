@@ -11,6 +11,7 @@ from robustgap.errors import Refusal
 from robustgap.measures.outside import Measured, Request, measure_all
 from robustgap.scheduling import display
 from robustgap.store.files import write_text
+from robustgap.store.plans import keep_clear_of_studies
 
 
 def measure_outside(composed: Composed) -> None:
@@ -18,6 +19,7 @@ def measure_outside(composed: Composed) -> None:
     runtime, request = reading.runtime(settings), _request(composed)
     stem = request.checkpoint.stem if request.checkpoint else "-".join(request.robustbench)
     name = grid.folder_name(settings["name"] or re.sub(r"[^\w.+-]", "_", f"measured-{stem}")[:100])
+    keep_clear_of_studies(runtime.out, name)
     table = runtime.out / "reports" / name / "table.csv"
     rows: list[dict[str, object]] = []
     failures: list[Exception] = []

@@ -1,6 +1,7 @@
 """The two things that a worker or a job does to a run: train it, and measure it."""
 
 import dataclasses
+import gc
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -72,6 +73,7 @@ def _probe(
     run: Run, checkpoint: str, task: Task, load: Callable[[], Data], runtime: Runtime
 ) -> Probe:
     data = load()
+    quick = devices.has_bfloat16(data.train.device)
     return Probe(
         stored_network(run, checkpoint, task.recipe, data),
         data.train,
@@ -81,7 +83,7 @@ def _probe(
         init=load_tensors(run.weights("init"))[0],
         training_attack=task.recipe.attack,
         batch_size=runtime.eval_batch_size,
-        precision=run.started()["precision_used"],
+        precision=run.started()["precision_used"] if quick else "fp32",
     )
 
 
@@ -99,6 +101,8 @@ def _working(run: Run, stage: str) -> Iterator[None]:
     run.record()  # a folder of a newer format is not to be touched
     with run.locked():
         run.clear_failure()
+        if torch.cuda.is_initialized():
+            gc.collect()  # cycles would keep an earlier run's weights and graph on the GPU
         try:
             yield
         except Exception as error:

@@ -6,6 +6,7 @@ from pathlib import Path
 from robustgap.config.measuring import Measuring
 from robustgap.config.plan import Plan
 from robustgap.config.records import from_record, to_record
+from robustgap.errors import Refusal, suggest
 from robustgap.store.files import damaged, write_json
 from robustgap.store.run import FORMAT, read_versioned
 
@@ -38,3 +39,25 @@ def load_plan(out: Path, name: str) -> Plan | None:
         return from_record(Plan, whole["plan"])
     except (LookupError, TypeError, ValueError) as error:
         raise damaged(path, repr(error)) from None
+
+
+def study_names(out: Path) -> list[str]:
+    return sorted(path.parent.name for path in out.glob("studies/*/plan.json"))
+
+
+def require_plan(out: Path, name: str) -> Plan:
+    plan = load_plan(out, name)
+    if plan is None:
+        hint = (
+            suggest(name, study_names(out))
+            if study_names(out)
+            else "Give the out= that it ran with."
+        )
+        raise Refusal(f"No study named '{name}' has run under {out}. {hint}")
+    return plan
+
+
+def keep_clear_of_studies(out: Path, name: str) -> None:
+    """Another table must not take the place of a study's own."""
+    if name in study_names(out):
+        raise Refusal(f"The report '{name}' belongs to the study of that name. Give another name=.")

@@ -6,15 +6,17 @@ full batches only; an epoch's short last batch runs eagerly.
 
 import logging
 import os
+import random
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from robustgap.attacks import Network
-from robustgap.errors import one_line
+from robustgap.errors import Refusal, one_line
 from robustgap.training.step import Step
 
 log = logging.getLogger(__name__)
@@ -40,13 +42,13 @@ def speed_up(step: Step, x: Tensor, y: Tensor) -> dict[str, str]:
 @contextmanager
 def _rehearsal(step: Step) -> Iterator[None]:
     """Leave no trace in the model and, after a failure, none in the step."""
-    functions = step.trained, step.attacked
+    functions = step.trained.call, step.attacked
     state = list(step.model.state_dict().values())
     saved = [tensor.clone() for tensor in state]
     try:
         yield
     except Exception:
-        step.trained, step.attacked = functions
+        step.trained.call, step.attacked = functions
         raise
     finally:
         step.model.zero_grad()
@@ -64,8 +66,23 @@ def _compile(step: Step, x: Tensor, y: Tensor) -> None:
         compiled = torch.compile(eager, dynamic=False)
         return lambda images: (compiled if len(images) == len(x) else eager)(images)
 
-    step.trained, step.attacked = for_full_batches(step.trained), for_full_batches(step.attacked)
+    step.trained.call = for_full_batches(step.trained.call)
+    step.attacked = for_full_batches(step.attacked)
     step.backward(x, y)
+
+
+@contextmanager
+def no_draws_on_the_host() -> Iterator[None]:
+    """A graph would replay a random number drawn on the CPU, the same for every batch."""
+
+    def states() -> object:
+        numpy = [np.asarray(part).tolist() for part in np.random.get_state()]
+        return torch.get_rng_state().tolist(), numpy, random.getstate()
+
+    before = states()
+    yield
+    if states() != before:
+        raise Refusal("the step draws random numbers on the CPU")
 
 
 def _capture(step: Step, x: Tensor, y: Tensor) -> None:
@@ -80,7 +97,8 @@ def _capture(step: Step, x: Tensor, y: Tensor) -> None:
             for mode in "default", "default", "error":
                 torch.cuda.set_sync_debug_mode(mode)
                 try:
-                    step.backward(x, y)
+                    with no_draws_on_the_host():
+                        step.backward(x, y)
                 finally:
                     torch.cuda.set_sync_debug_mode("default")
                 step.model.zero_grad()

@@ -1,5 +1,6 @@
 """The training loop. Stopped at any moment, it goes on from its last whole epoch."""
 
+import logging
 import math
 import time
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from robustgap.config.identity import derive_seed
 from robustgap.config.recipe import Labels, Recipe
 from robustgap.config.runtime import Runtime
 from robustgap.data.loading import Data
+from robustgap.models.frozen import FrozenCopy
 from robustgap.store.provenance import provenance
 from robustgap.store.run import STATE, Result, Run
 from robustgap.training import board, compiling, monitoring, snapshots
@@ -22,6 +24,8 @@ from robustgap.training.step import Step
 
 OnEpoch = Callable[[dict[str, float]], None]
 """Gets each row of the history once it is safely stored. It may raise, to stop the training."""
+
+log = logging.getLogger(__name__)
 
 
 def train(
@@ -35,12 +39,15 @@ def train(
     step = Step(model, recipe, record["precision_used"], data.train.batch(slice(0, 2))[0])
     history = snapshots.restore(run, recipe, model, step.descent)
     start = {"epoch": len(history), "device": devices.describe(device), **provenance()}
+    start["frozen_copy"] = isinstance(step.frozen, FrozenCopy)
+    if record["precision_used"] == "bf16" and not devices.has_bfloat16(device):
+        log.warning("This run is in bfloat16, which this device only emulates: it will be slow.")
     if runtime.compile:
         start |= compiling.speed_up(step, *next(epoch_batches(data.train, data.extra, recipe, 0)))
     record["starts"].append(start)
     run.save_record(record)
 
-    with board.scalars(run, history, runtime.tensorboard) as log:
+    with board.scalars(run, history, runtime.tensorboard) as to_board:
         for epoch in range(len(history) + 1, recipe.epochs + 1):
             began = time.perf_counter()
             loss = _train_epoch(step, recipe, data, epoch)
@@ -52,7 +59,7 @@ def train(
             row |= {"train_seconds": train_seconds, "seconds": time.perf_counter() - began}
             history.append(row)
             snapshots.commit(run, recipe, model, step.descent, history)
-            log(row)
+            to_board(row)
             on_epoch(row)
 
     done = len(history) == recipe.epochs

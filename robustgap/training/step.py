@@ -13,15 +13,31 @@ from robustgap.training.descent import Descent
 from robustgap.training.methods import Attacker
 
 
+class Trained(nn.Module):
+    """The network as a method gets it. Its logits are float32, whatever the precision."""
+
+    def __init__(self, net: nn.Module, precision: str) -> None:
+        super().__init__()
+
+        def call(x: Tensor) -> Tensor:
+            with autocast(x.device, precision):
+                return net(x).float()
+
+        self.net = net
+        self.call: Network = call  # compiling replaces it
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.call(x)
+
+
 class Step:
     def __init__(self, model: nn.Module, recipe: Recipe, precision: str, example: Tensor) -> None:
-        self.model, self.recipe, self.precision = model, recipe, precision
+        self.model, self.recipe = model, recipe
         self.method = recipe.method.load(supplied=("model", "x", "y", "attacker"))
         self.descent = Descent(model, recipe.optimizer)
         self.frozen = quick_copy(model, example, precision)
-        # The two networks as the step calls them; compiling replaces these.
-        self.trained: Network = self._forward
-        self.attacked: Network = self.frozen
+        self.trained = Trained(model, precision)
+        self.attacked: Network = self.frozen  # compiling replaces it
         self.replay: Callable[[Tensor, Tensor], Tensor] | None = None  # `backward`, as recorded
 
     def __call__(self, x: Tensor, y: Tensor, lr: float) -> Tensor:
@@ -41,7 +57,3 @@ class Step:
         value = loss()
         value.backward()
         return value.detach()
-
-    def _forward(self, x: Tensor) -> Tensor:
-        with autocast(x.device, self.precision):
-            return self.model(x).float()

@@ -3,6 +3,7 @@ import errno
 import json
 import math
 import os
+import random
 
 import numpy as np
 import pytest
@@ -10,14 +11,17 @@ import torch
 from helpers import tiny
 
 from robustgap import devices
+from robustgap.analysis.collect import collect
 from robustgap.config.component import Component
+from robustgap.config.plan import Plan
 from robustgap.data.images import Images
 from robustgap.errors import Refusal
 from robustgap.scheduling import work
 from robustgap.store.run import STATE, Run
 from robustgap.store.tensors import load_tensors
-from robustgap.training import loop, monitoring, setup
+from robustgap.training import compiling, loop, monitoring, setup
 from robustgap.training.batches import epoch_batches
+from robustgap.training.step import Step
 
 HARD = ("method=trades", "optimizer=awp", "extra_data=heldout", "keep_epochs=2")
 
@@ -279,7 +283,40 @@ def test_a_model_that_objects_to_channels_last_trains(tmp_path, monkeypatch):
     task, runtime, _ = tiny(tmp_path)
     task = changed(task, model=Component("mine.viewing"))
     work.train_task(task, runtime)
-    assert Run.at(tmp_path, task.id).result().status == "done"
+    run = Run.at(tmp_path, task.id)
+    assert run.result().status == "done" and not run.record()["starts"][0]["frozen_copy"]
+
+
+@pytest.mark.parametrize("draw", [lambda: torch.rand(()), np.random.rand, random.random])
+def test_a_draw_on_the_cpu_is_noticed_before_a_graph_would_freeze_it(draw):
+    with compiling.no_draws_on_the_host():
+        torch.ones(3).sum()
+    with pytest.raises(Refusal, match="random numbers"), compiling.no_draws_on_the_host():
+        draw()
+
+
+def test_a_method_gets_a_module_with_the_weights_that_are_trained(tmp_path):
+    model, x = (
+        torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10)),
+        torch.rand(2, 1, 8, 8),
+    )
+    step = Step(model, tiny(tmp_path)[0].recipe, "fp32", x)
+    step.method = lambda net, *_: lambda: sum(p.square().sum() for p in net.parameters()) / 2
+    step.backward(x, torch.arange(2))
+    for parameter in model.parameters():
+        torch.testing.assert_close(parameter.grad, parameter)
+
+
+def test_a_report_says_when_its_runs_differ_in_precision(tmp_path):
+    tasks = []
+    for precision in "fp32", "bf16":
+        task, runtime, _ = tiny(tmp_path, f"precision={precision}", "epochs=1")
+        work.train_task(task, runtime)
+        tasks.append(task)
+    notes = [
+        collect(Plan("p", (), tuple(some), ()), tmp_path)[2].notes for some in (tasks[:1], tasks)
+    ]
+    assert notes[0] == () and "1 in bf16 and 1 in fp32" in notes[1][0]
 
 
 def test_a_lost_result_is_rebuilt_and_a_retraining_drops_old_measures(tmp_path):

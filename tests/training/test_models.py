@@ -90,6 +90,21 @@ def test_a_frozen_copy_shares_the_weights_that_it_leaves_as_they_are():
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
+def test_a_frozen_copy_follows_a_layer_that_rebinds_its_weight():
+    class Clipped(nn.Linear):
+        def forward(self, x):
+            self.weight.data = self.weight.clamp(-1, 1)
+            return super().forward(x)
+
+    model, x = nn.Sequential(nn.Flatten(), Clipped(64, 10)), torch.rand(2, 1, 8, 8)
+    frozen = FrozenCopy(model, x)
+    for _ in range(2):
+        frozen(x), model(x)
+        scramble(model)
+        frozen.refresh()
+        torch.testing.assert_close(frozen(x), model(x))
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_a_conv_as_a_matrix_is_that_conv(seed):
     torch.manual_seed(seed)
