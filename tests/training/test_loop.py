@@ -271,8 +271,8 @@ def test_a_compiled_run_ends_where_an_eager_one_does(tmp_path, monkeypatch):
 class Viewing(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.convs = torch.nn.Sequential(torch.nn.Conv2d(1, 40, 1), torch.nn.Conv2d(40, 4, 1))
-        self.linear = torch.nn.Linear(256, 10)
+        self.convs = torch.nn.Sequential(torch.nn.Conv2d(1, 40, 1), torch.nn.Conv2d(40, 4, 3))
+        self.linear = torch.nn.Linear(144, 10)
 
     def forward(self, x):
         return self.linear(self.convs(x).view(len(x), -1))
