@@ -113,7 +113,7 @@ def _row(run: Run, task: Task, cell: Cell, targets: Values, measures: Values) ->
 def _masking(rows: list[dict[str, Any]]) -> tuple[str, ...]:
     masked = sum("zero_gradients" in row["flags"] for row in rows)
     note = (
-        f"In {masked} of {len(rows)} models some input gradients are exactly 0, so PGD may "
+        f"In {masked:,} of {len(rows):,} models some input gradients are exactly 0, so PGD may "
         "overrate them. They are flagged in table.csv; check them with AutoAttack."
     )
     return (note,) if masked else ()
@@ -146,7 +146,7 @@ def _samples(found: list[Value]) -> str:
 def _caveats(found: list[Value]) -> str:
     flags = Counter(flag.replace("_", " ") for value in found for flag in value.flags)
     reasons = Counter(value.reason for value in found if value.reason)
-    parts = [f"{flag} in {count} of {len(found)} models" for flag, count in flags.items()]
+    parts = [f"{flag} in {count:,} of {len(found):,} models" for flag, count in flags.items()]
     return "; ".join(parts + [f"no value in {n}: {reason}" for reason, n in reasons.items()])
 
 

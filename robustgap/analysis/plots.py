@@ -1,5 +1,6 @@
 """The kinds of plot that several chapters use. Each function returns a `Figure`."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,8 @@ from robustgap.analysis.stats.kendall import tau
 
 WIDTH = 6.5  # inches
 MOST_ROWS = 60
+CROWD = 200  # points
+TURNS = 8
 
 
 def short(text: str, most: int = 44) -> str:
@@ -28,7 +31,7 @@ def axis_title(column: str) -> str:
 
 def dots(points: int) -> dict[str, Any]:
     """Marker options that keep few points visible and many readable."""
-    size, alpha = (16, 0.8) if points <= 200 else (6, 0.6) if points <= 3000 else (2, 0.4)
+    size, alpha = (16, 0.8) if points <= CROWD else (5, 0.6) if points <= 3000 else (2, 0.4)
     return {"s": size, "alpha": alpha, "linewidths": 0, "rasterized": points > 3000}
 
 
@@ -136,8 +139,11 @@ def scatter(
             if len(finite) and finite.min() > 0 and finite.max() > 300 * finite.min():
                 x, x_title = np.log10(x), f"log₁₀ {x_title}"
             level = color[models.table.index].to_numpy()
-            for key, style in styles.items():
-                chosen = level == key
+            # In a crowd the levels take turns, or the last would hide the others.
+            turns = TURNS if len(x) > CROWD and 1 < len(styles) <= len(COLORS) else 1
+            turn_of = np.random.default_rng(0).integers(turns, size=len(x))
+            for turn, (key, style) in itertools.product(range(turns), styles.items()):
+                chosen = (level == key) & (turn_of == turn)
                 handles[key] = axis.scatter(x[chosen], y[chosen], **style, **dots(len(shown)))
             axis.set_xlabel(x_title)
             axis.set_title(f"{panel.title}: {numbers}" if panel.title else numbers)

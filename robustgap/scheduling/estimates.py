@@ -11,7 +11,7 @@ from robustgap.data.availability import known_size
 GPU_FLOP_PER_SECOND = 1e14  # assumed
 # Measured on one core, as docs/performance.md describes.
 CORE_FLOP_PER_SECOND = 4.4e10
-CORE_SECONDS_A_PASS = 8e-4  # of one batch, whatever its size: this rules tiny models
+CORE_SECONDS_A_PASS = 2e-3  # of one batch, whatever its size: this rules tiny models
 
 
 @dataclass(frozen=True)

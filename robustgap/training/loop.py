@@ -63,11 +63,12 @@ def train(
             on_epoch(row)
 
     done = len(history) == recipe.epochs
+    judged = monitoring.judged_labels(data, recipe, runtime)
     result = Result(
         status="done" if done else "diverged",
         epochs=len(history),
         best_epoch=monitoring.best_epoch(history),
-        flags=monitoring.flags(history, data.train.y, bool(recipe.attack)) if done else (),
+        flags=monitoring.flags(history, judged, bool(recipe.attack)) if done else (),
         train_seconds=sum(row["train_seconds"] for row in history),
         seconds=sum(row["seconds"] for row in history),
     )

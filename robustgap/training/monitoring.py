@@ -70,8 +70,14 @@ def best_epoch(history: History) -> int | None:
     return -min(scores)[2] if scores else None
 
 
+def judged_labels(data: Data, recipe: Recipe, runtime: Runtime) -> torch.Tensor:
+    """Of the images that `flags` looks at. In a small sample, one class may be far above 1/K."""
+    images = selection_images(data, recipe)
+    return images.y if len(images) else data.test.sample(runtime.history_size, 0).y
+
+
 def flags(history: History, labels: torch.Tensor, adversarial: bool) -> tuple[str, ...]:
-    """What a reader should know of a finished run. `labels` are those of its training split."""
+    """What a reader should know of a finished run."""
     split = "test" if math.isnan(history[-1]["val_error"]) else "val"
     chance = 100 * labels.bincount().max().item() / len(labels)
     robust = [100 - row[f"{split}_robust_error"] for row in history]

@@ -233,6 +233,21 @@ def test_flags(clean, robust, adversarial, flags):
     assert monitoring.flags(history, torch.arange(10), adversarial) == flags
 
 
+@pytest.mark.parametrize("split", [(), ("dataset.val_size=0", "early_stop=off")])
+def test_a_model_that_always_names_one_class_is_at_chance(tmp_path, monkeypatch, split):
+    task, runtime, run = tiny(tmp_path, "lr=0", "epochs=1", *split)
+    data = setup.source_data(run, task.recipe, runtime, torch.device("cpu"))
+    counts = (data.test if split else data.val).y.bincount()
+    assert counts.max() / counts.sum() > data.train.y.bincount().max() / len(data.train) + 0.03
+
+    constant = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10))
+    torch.nn.init.zeros_(constant[1].weight)
+    constant[1].bias.data = torch.eye(10)[counts.argmax()]
+    monkeypatch.setattr(setup.models, "build", lambda *_: constant)
+    work.train_task(task, runtime)
+    assert run.result().flags == ("chance",)
+
+
 def test_tensorboard_gets_each_epoch_once_across_a_restart(tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
