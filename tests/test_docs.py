@@ -4,8 +4,9 @@ import re
 import shlex
 
 import pytest
-from helpers import ROOT
+from helpers import ROOT, planned
 
+from robustgap import analysis
 from robustgap.__main__ import VERBS
 from robustgap.config import arguments
 
@@ -49,3 +50,16 @@ def test_links_lead_somewhere(page):
         if anchor:
             titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles]
+
+
+def test_the_mini_page_shows_its_table_and_that_is_the_mini_study():
+    table = analysis.read_table(ROOT / "examples/mini-models.csv")
+    cells = {(cell.run_id, cell.checkpoint) for cell in planned("study=mini").cells}
+    assert set(zip(table.run_id, table.checkpoint, strict=True)) == cells and len(cells) == 1344
+
+    page = (ROOT / "docs/mini.md").read_text().replace("−", "-")
+    shown = dict(re.findall(r"^\| `(\w+)` \| (\S+ \[.*?\])", page, re.MULTILINE))
+    assert shown == {
+        row.measure: f"{row.value:z.2f} [{row.ci_low:z.2f}, {row.ci_high:z.2f}]"
+        for row in analysis.total_tau(table).itertuples()
+    }

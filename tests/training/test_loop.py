@@ -233,7 +233,9 @@ def test_flags(clean, robust, adversarial, flags):
     assert monitoring.flags(history, torch.arange(10), adversarial) == flags
 
 
-@pytest.mark.parametrize("split", [(), ("dataset.val_size=0", "early_stop=off")])
+@pytest.mark.parametrize(
+    "split", [(), ("dataset.val_size=0", "dataset.test_size=8", "early_stop=off")]
+)
 def test_a_model_that_always_names_one_class_is_at_chance(tmp_path, monkeypatch, split):
     task, runtime, run = tiny(tmp_path, "lr=0", "epochs=1", *split)
     data = setup.source_data(run, task.recipe, runtime, torch.device("cpu"))
