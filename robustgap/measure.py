@@ -48,7 +48,7 @@ def measure_run(composed: Composed) -> None:
         from robustgap.scheduling import work  # imports torch
 
         computed = work.measure_task(task, runtime)
-    print(f"Computed {computed} measures." if computed else "Nothing to compute.")
+    print(display.computed_line(computed))
     print(display.outcome(run, task), flush=True)
 
 

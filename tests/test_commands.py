@@ -147,7 +147,7 @@ def test_a_study_with_parts_from_outside_survives_ctrl_c_and_takes_a_new_measure
     )
 
     stored = {path: path.stat().st_mtime_ns for path in runs.glob("*/*/**/*.*")}
-    run("study", *args, "measures=[basic,entropy]", cwd=tmp_path)
+    assert "only measures to do: 4" in run("study", *args, "measures=[basic,entropy]", cwd=tmp_path)
     assert stored == {path: path.stat().st_mtime_ns for path in stored}
     after = pd.read_csv(report / "table.csv")
     pd.testing.assert_frame_equal(after.drop(columns=["entropy", "entropy_pgd"]), before)

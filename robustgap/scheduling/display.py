@@ -16,6 +16,7 @@ from rich.progress import (
 from robustgap.config.plan import Task
 from robustgap.store import values
 from robustgap.store.run import Run
+from robustgap.wording import many
 
 
 def bars() -> Progress:
@@ -71,6 +72,10 @@ def outcome(run: Run, task: Task) -> str:
         )
         lines.append(value_lines(values.load_all(run.measures(checkpoint), task.measuring)))
     return "\n".join(lines)
+
+
+def computed_line(count: int) -> str:
+    return f"Computed {many(count, 'measure')}." if count else "Nothing to compute."
 
 
 def value_lines(found: values.Values) -> str:

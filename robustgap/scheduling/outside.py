@@ -28,7 +28,7 @@ def measure_outside(composed: Composed) -> None:
             failures.append(result)
             continue
         failures += [result.failure] if result.failure else []
-        print(f"Computed {result.computed} measures." if result.computed else "Nothing to compute.")
+        print(display.computed_line(result.computed))
         print(f"Errors and gap in percent; {request.measuring.attack}:")
         print(display.value_lines(result.values), flush=True)
         if "test_error" in result.values:

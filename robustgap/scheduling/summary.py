@@ -26,9 +26,11 @@ def tally(standings: Sequence[Standing]) -> str:
 
 
 def headline(plan: Plan, standings: Sequence[Standing]) -> str:
+    trained = sum(s.state == "todo" and s.stage == "measure" for s in standings)
+    note = f" Trained already, with only measures to do: {trained:,}." if trained else ""
     return (
         f"Study {plan.name}: {many(len(plan.tasks), 'training')}, "
-        f"{many(len(plan.cells), 'model')}. Runs: {tally(standings)}."
+        f"{many(len(plan.cells), 'model')}. Runs: {tally(standings)}.{note}"
     )
 
 
