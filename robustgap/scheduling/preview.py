@@ -18,7 +18,9 @@ PATIENCE = 3  # seconds; the plan is of use without a cluster too
 BASES = {
     "same model": "from this study's finished runs of the same model",
     "other models": "from operation counts, at the rate of this study's finished runs",
-    "measured": "at the rates measured on one core of a 2.0 GHz Xeon",
+    "measured": (
+        "at the rates measured on one core of a 2.0 GHz Xeon (for a GPU, give device=cuda)"
+    ),
     "assumed": (
         f"from operation counts, at an assumed {estimates.GPU_FLOP_PER_SECOND / 1e12:g} "
         "TFLOP/s on a GPU (not measured; small models and batches reach far less)"
