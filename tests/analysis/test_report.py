@@ -262,3 +262,11 @@ def test_captions_follow_a_filter_and_a_part_of_the_grid_says_so(tmp_path, study
     page = unescape((tmp_path / "index.html").read_text())
     assert "where early_stop == off. Attack" in page and STUDY.checkpoint_rule not in page
     assert "of its 1,344 settings" in page
+
+
+def test_each_flag_of_a_table_is_counted_by_run(tmp_path, study_table, no_figures):
+    table = study_table()
+    first, second = table.run_id.unique()[:2]
+    table["flags"] = table.run_id.map({first: "chance zero_gradients", second: "zero_gradients"})
+    terminal = write_report(table, tmp_path, QUICK)
+    assert "1 at chance level and 2 with zero input gradients" in terminal

@@ -20,13 +20,14 @@ def _problems(findings: Findings) -> list[Problem]:
     rows = findings.rows
     if "flags" not in rows.table:
         return []
-    return [
-        Problem(row["run_id"], " ".join(f"{f}={row[f]}" for f in rows.varied if row[f]), flags, "")
+    found = (
+        Problem(row["run_id"], " ".join(f"{f}={row[f]}" for f in rows.varied if row[f]), flag, "")
         for row, flags in zip(
             rows.levels.to_dict("records"), map(text, rows.table["flags"]), strict=True
         )
-        if flags
-    ]
+        for flag in flags.split()
+    )
+    return list(dict.fromkeys(found))
 
 
 def shortfall(findings: Findings) -> str:
@@ -39,7 +40,7 @@ def shortfall(findings: Findings) -> str:
         )
     kinds = Counter(kind for _, kind in {(p.run_id, p.kind) for p in _problems(findings)})
     if kinds:
-        words = {"chance": "at chance level"}
+        words = {"chance": "at chance level", "zero_gradients": "with zero input gradients"}
         tally = listing(f"{n:,} {words.get(kind, kind)}" for kind, n in sorted(kinds.items()))
         sentences.append(f"Runs with problems: {tally}.")
     return " ".join(sentences)
