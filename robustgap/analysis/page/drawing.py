@@ -50,13 +50,13 @@ def _register_small_font() -> TemporaryDirectory[str]:
 
     options = subset.Options(layout_features=[], hinting=False, name_IDs=["*"], notdef_outline=True)
     options.drop_tables += ["GPOS", "GSUB", "GDEF", "MATH", "FFTM"]
-    font = subset.load_font(font_manager.findfont(_FONT), options)
     subsetter = subset.Subsetter(options)
     subsetter.populate(unicodes=range(32, 127), text="τψπσ≤−–…²₁₀")
-    subsetter.subset(font)
     folder = TemporaryDirectory()
     path = f"{folder.name}/subset.ttf"
-    subset.save_font(font, path, options)
+    with subset.load_font(font_manager.findfont(_FONT), options) as font:
+        subsetter.subset(font)
+        subset.save_font(font, path, options)
     font_manager.fontManager.ttflist.append(font_manager.FontEntry(fname=path, name=_SMALL_FONT))
     return folder
 
