@@ -87,6 +87,7 @@ def test_own_data_enters_the_id_by_content(tmp_path):
         ("method=trades method.beta=-1", "method.beta=-1"),
         ("+method.beta=1", "no setting 'method.beta'"),
         ("~aug", "aug must be a group"),
+        ("~probe", "probe must be a group"),
         ("study=mine", "name=NAME"),
         ("dataset=npz", "needs dataset.path"),
         ("dataset.val_size=0", "early_stop=off"),

@@ -1,6 +1,7 @@
 """The built-in measures by name, and the `measures` and `probe` settings checked against them."""
 
 import re
+from dataclasses import fields
 from typing import Any
 
 from robustgap.config import checks
@@ -13,12 +14,12 @@ from robustgap.config.recipe import Attack
 from robustgap.errors import Refusal
 
 BUILT_IN = ("errors", "kim2023", "dispersion", "autoattack")
-PROBE_KEYS = ("examples", "few_examples", "seed", "eps", "steps", "step_size")
+PROBE_KEYS = (*(field.name for field in fields(Sampling)), "eps", "steps", "step_size")
 
 
 def measuring(settings: Settings, of: Attack) -> Measuring:
     """The measures to take of a model that was trained at the eps and norm of `of`."""
-    node = checks.group("probe", settings["probe"], PROBE_KEYS)
+    node = checks.group("probe", settings.get("probe"), PROBE_KEYS)
     listed = built_in("measures", "errors") | (settings.get("measures") or {})
     for name in listed:
         if not re.fullmatch(r"\w[^/\\\0]{0,100}", str(name)):

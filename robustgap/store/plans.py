@@ -48,11 +48,8 @@ def study_names(out: Path) -> list[str]:
 def require_plan(out: Path, name: str) -> Plan:
     plan = load_plan(out, name)
     if plan is None:
-        hint = (
-            suggest(name, study_names(out))
-            if study_names(out)
-            else "Give the out= that it ran with."
-        )
+        names = study_names(out)
+        hint = suggest(name, names) if names else "Give the out= that it ran with."
         raise Refusal(f"No study named '{name}' has run under {out}. {hint}")
     return plan
 
