@@ -21,6 +21,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from robustgap import devices, models
 from robustgap.config import composing, location, reading
+from robustgap.config.runtime import Runtime
+from robustgap.models.layout import set_layout
 from robustgap.scheduling import estimates
 from robustgap.training.compiling import speed_up
 from robustgap.training.step import Step
@@ -45,9 +47,10 @@ class Contestant:
 
 
 def network(name):
-    net = models.build(
-        reading.component("model", location.built_in("model", name)), (3, 32, 32), 10
-    )
+    settings = location.built_in("model", name)
+    if name.startswith("tiny_"):  # as in study=cifar_small
+        settings = settings | location.built_in("study", "cifar_small")["model"]
+    net = models.build(reading.component("model", settings), (3, 32, 32), 10)
     return models.with_normalization(net, [0.5] * 3, [0.25] * 3)
 
 
@@ -85,7 +88,9 @@ def recipe(who):
 
 
 def ours(who, model, x, y):
-    step = Step(model.to(memory_format=torch.channels_last), recipe(who), who.precision, x[:2])
+    devices.activate(Runtime(device=DEVICE.type))
+    set_layout(model, channels_last=True)
+    step = Step(model, recipe(who), who.precision, x[:2])
     if who.compile and set((notes := speed_up(step, x, y)).values()) != {"on"}:
         print(f"| {who} is not fully compiled: {notes} | | | | |", flush=True)
     return lambda x, y: step(x, y, 0.01)

@@ -56,6 +56,8 @@ def pgd(
     x = x.detach()
     if attack.eps == 0:
         return x.clone()
+    if layout := getattr(network, "image_layout", None):  # or each step would convert twice
+        x = x.contiguous(memory_format=layout)
     if attack.norm == "linf":
         low, high = (x - attack.eps).clamp_(min=0), (x + attack.eps).clamp_(max=1)
 
@@ -71,7 +73,7 @@ def pgd(
             gradient = input_gradient(network, adversarial, objective)
             direction = gradient.sign() if attack.norm == "linf" else _unit(gradient)
             adversarial = project(adversarial.add(direction, alpha=attack.step_size))
-    return adversarial
+    return adversarial.contiguous() if layout else adversarial
 
 
 def input_gradient(network: Network, x: Tensor, objective: Objective) -> Tensor:

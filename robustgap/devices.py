@@ -1,5 +1,8 @@
 """The device and the precision that work runs in."""
 
+import ctypes
+import os
+import platform
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
@@ -10,10 +13,11 @@ from torch import nn
 
 from robustgap.config import component
 from robustgap.config.runtime import Runtime
-from robustgap.errors import Refusal
+from robustgap.errors import Refusal, first_line
 
+SLURM_GPUS = "SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "SLURM_GPUS_ON_NODE"
 # Below this, casting costs more than bfloat16 saves.
-BFLOAT16_FROM_PARAMETERS = 1_000_000
+BFLOAT16_FROM_PARAMETERS = {"cuda": 1_000_000, "cpu": 50_000}
 
 
 def activate(runtime: Runtime) -> torch.device:
@@ -21,17 +25,55 @@ def activate(runtime: Runtime) -> torch.device:
     component.search(runtime.import_paths)
     if runtime.threads:
         torch.set_num_threads(runtime.threads)
-    if runtime.device == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    device = torch.device(runtime.device)
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise Refusal(
-            f"device={runtime.device} was asked for, but PyTorch sees "
-            f"{torch.cuda.device_count()} GPUs here. Use device=cpu, or a machine with that GPU."
-        )
-    if device.type == "cuda" and device.index is not None:
+    device = choose(runtime.device)
+    if device.type == "cpu":
+        keep_freed_memory()
+        return device
+    if device.index is not None:
         torch.cuda.set_device(device)  # or each worker would also take memory on the first GPU
+    _check_kernel(device)
     return device
+
+
+def choose(asked: str) -> torch.device:
+    """The device that a setting means. It takes no memory on a GPU, so it runs no kernel."""
+    count = 0 if asked == "cpu" else torch.cuda.device_count()
+    held = any(os.environ.get(name, "") for name in SLURM_GPUS)
+    if asked == "cpu" or (asked == "auto" and not count and not held):
+        return torch.device("cpu")
+    device = torch.device("cuda" if asked == "auto" else asked)
+    if (device.index or 0) >= count:
+        wish = "This job holds a GPU" if asked == "auto" else f"device={asked} was asked for"
+        raise Refusal(
+            f"{wish}, but PyTorch sees {count} GPUs here. Use device=cpu, or a machine with that "
+            "GPU and a build of PyTorch for it."
+        )
+    return device
+
+
+def _check_kernel(device: torch.device) -> None:
+    """A GPU is also listed when the driver is too old, or this build has no kernels for it."""
+    try:
+        torch.ones(1, device=device).add_(1).item()
+    except (RuntimeError, AssertionError) as error:
+        remedy = (
+            "Free its memory, or lower cluster.runs_per_gpu"
+            if "out of memory" in str(error)
+            else "Install a build of PyTorch that supports this GPU and its driver (see the README)"
+        )
+        raise Refusal(
+            f"PyTorch {torch.__version__} sees a GPU but cannot run a kernel on it "
+            f"({first_line(error)}). {remedy}, or give device=cpu."
+        ) from None
+
+
+@cache
+def keep_freed_memory() -> None:
+    """Left alone, glibc hands freed activations back, and each step pays for new pages."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold, mallopt = -1, -3, ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, 2**28)
+        mallopt(mmap_threshold, 2**25)  # the most that it takes
 
 
 def describe(device: torch.device) -> str:
@@ -59,7 +101,7 @@ def _cpu_has_bfloat16() -> bool:
 def choose_precision(asked: str, model: nn.Module, device: torch.device) -> str:
     if asked != "auto":
         return asked
-    large = sum(p.numel() for p in model.parameters()) >= BFLOAT16_FROM_PARAMETERS
+    large = sum(p.numel() for p in model.parameters()) >= BFLOAT16_FROM_PARAMETERS[device.type]
     return "bf16" if large and has_bfloat16(device) else "fp32"
 
 

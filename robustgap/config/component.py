@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from importlib import import_module
@@ -32,7 +32,7 @@ class Component:
         name = self.target.rpartition(".")[2] if self.built_in else self.target
         return {"function": name, "params": self.params, "revision": self.revision}
 
-    def load(self, supplied: Collection[str] = ()) -> Callable[..., Any]:
+    def load(self, supplied: Collection[str] = ()) -> partial[Any]:
         """Import the function and bind its settings. `supplied` names what the caller passes."""
         module, _, name = self.target.rpartition(".")
         try:

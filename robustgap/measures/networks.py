@@ -11,6 +11,7 @@ from robustgap.errors import Refusal, first_line
 from robustgap.measures.numerics import Undefined, finite
 from robustgap.models import fusion
 from robustgap.models.frozen import Quick, quick_copy
+from robustgap.models.layout import set_layout
 
 
 class Networks:
@@ -26,6 +27,7 @@ class Networks:
             ) from None
         self.model = _unwrapped(model).to(x.device, torch.float32)
         self.model.eval()
+        set_layout(self.model, channels_last=False)
         for parameter in self.model.parameters():
             parameter.requires_grad, parameter.grad = False, None
         self.classes = _count_classes(self.model, x)

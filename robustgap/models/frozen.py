@@ -4,15 +4,15 @@ from collections import defaultdict
 from contextlib import suppress
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from robustgap.attacks import evaluating, input_gradient
+from robustgap.attacks import evaluating, pgd
+from robustgap.config.recipe import Attack
 from robustgap.devices import autocast, exact_float32
-from robustgap.models.fusion import duplicate, fold_pairs, folded, same_logits
-
-# On a CPU, a conv whose inputs times outputs are this few is quicker as one matrix product.
-MATRIX_ENTRIES = 2**17
+from robustgap.models.building import Normalize
+from robustgap.models.convs import FastConv, fast_form
+from robustgap.models.fusion import duplicate, fold_into, fold_pairs, same_logits
+from robustgap.models.layout import allows_channels_last, set_layout
 
 
 class FrozenCopy:
@@ -35,12 +35,19 @@ class FrozenCopy:
             self.pairs.append(
                 (layer, model.get_submodule(layer_name), model.get_submodule(norm_name))
             )
-        small = _small_convs(self.net, example) if example.device.type == "cpu" else {}
+        shapes = _conv_shapes(self.net, example) if example.device.type == "cpu" else {}
         for module in self.net.modules():
             if precision == "bf16" and type(module) in (nn.Conv2d, nn.Linear):
                 module.to(torch.bfloat16)
-            if type(module) is nn.Conv2d:
-                module.weight.data = module.weight.contiguous(memory_format=torch.channels_last)
+        set_layout(self.net, channels_last=True)
+        channels_last, self.image_layout = allows_channels_last(model), None
+        first = next(self.net.children(), None)
+        if shapes and channels_last and type(first) is Normalize and example.shape[1] > 1:
+            self.image_layout = torch.channels_last
+            # Whole images, since broadcasting over three adjacent channels is not vectorised.
+            for name, tensor in list(first.named_buffers()):
+                whole = tensor.expand(1, *example.shape[1:])
+                setattr(first, name, whole.contiguous(memory_format=torch.channels_last))
 
         made = {id(tensor) for layer, _, _ in self.pairs for tensor in layer.parameters()}
         self.copies = {name: t for name, t in _tensors(self.net).items() if id(t) not in made}
@@ -49,10 +56,11 @@ class FrozenCopy:
             for name, source in model.named_parameters()
             if name in self.copies and _layout(self.copies[name]) == _layout(source)
         }
-        self.matrices = []
-        for name, shape in small.items():
-            self.matrices.append(ConvAsMatrix(self.net.get_submodule(name), shape))
-            self.net.set_submodule(name, self.matrices[-1])
+        self.fast: list[FastConv] = []
+        for name, (conv, shape, outputs) in shapes.items():
+            if form := fast_form(conv, shape, outputs, channels_last):
+                self.fast.append(form)
+                self.net.set_submodule(name, form)
         self.refresh()
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -65,16 +73,15 @@ class FrozenCopy:
     def refresh(self) -> None:
         """Take the model's present weights, in place, so that compiled code stays valid."""
         source = _tensors(self.model)
-        for name, tensor in self.copies.items():
-            tensor.copy_(source[name])
+        if self.copies:
+            torch._foreach_copy_(list(self.copies.values()), [source[name] for name in self.copies])
         for name, tensor in self.shared.items():
             if tensor.data_ptr() != source[name].data_ptr():  # a layer may rebind its weight
                 tensor.data = source[name].data
-        for target, layer, norm in self.pairs:
-            for tensor, value in zip(target.parameters(), folded(layer, norm), strict=True):
-                tensor.copy_(value)
-        for matrix in self.matrices:
-            matrix.refresh()
+        if self.pairs:
+            fold_into(*zip(*self.pairs, strict=True))
+        for form in self.fast:
+            form.refresh()
 
 
 class Original:
@@ -101,40 +108,11 @@ def quick_copy(model: nn.Module, example: Tensor, precision: str = "fp32") -> Qu
         quick = FrozenCopy(model, example)
         if same_logits(model, quick, example):
             if precision != "fp32":
+                del quick
                 quick = FrozenCopy(model, example, precision)
-            input_gradient(quick, example, lambda logits: logits[:, 0])
+            pgd(quick, example, lambda logits: logits[:, 0], Attack.of(0.01, 1))
             return quick
     return Original(model, precision)
-
-
-class ConvAsMatrix(nn.Module):
-    """A conv on inputs of one small shape, as the matrix that it amounts to."""
-
-    def __init__(self, conv: nn.Module, shape: torch.Size) -> None:
-        super().__init__()
-        assert isinstance(conv, nn.Conv2d)
-        self.conv = conv
-        # Convolving one-hot images with numbered weights shows where each weight lands.
-        numbered = torch.arange(1.0, conv.weight.numel() + 1).view(conv.weight.shape)
-        one_hot = torch.eye(shape.numel()).view(-1, *shape)
-        landing = F.conv2d(
-            one_hot, numbered, None, conv.stride, conv.padding, conv.dilation, conv.groups
-        )
-        self.shape = landing.shape[1:]
-        numbers = landing.flatten().round().long()
-        self.places = numbers.nonzero().flatten()
-        self.sources = numbers[self.places] - 1
-        self.matrix = conv.weight.new_zeros(shape.numel(), self.shape.numel())
-        self.offset = conv.weight.new_zeros(self.shape.numel())
-
-    def refresh(self) -> None:
-        weights = self.conv.weight.reshape(-1).index_select(0, self.sources)
-        self.matrix.view(-1).scatter_(0, self.places, weights)
-        if self.conv.bias is not None:
-            self.offset.view(self.shape).copy_(self.conv.bias.view(-1, 1, 1))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return torch.addmm(self.offset, x.flatten(1), self.matrix).view(-1, *self.shape)
 
 
 def _layout(tensor: Tensor) -> object:
@@ -145,8 +123,8 @@ def _tensors(model: nn.Module) -> dict[str, Tensor]:
     return dict(model.named_parameters()) | dict(model.named_buffers())
 
 
-def _small_convs(net: nn.Module, example: Tensor) -> dict[str, torch.Size]:
-    """The input shape of each plain conv that is called once and is small enough."""
+def _conv_shapes(net: nn.Module, example: Tensor) -> dict[str, tuple[nn.Conv2d, torch.Size, int]]:
+    """Each plain conv that is called once, with the shape of its input and its output's size."""
     calls = defaultdict(list)
     convs: dict[nn.Module, str] = {
         module: name
@@ -158,14 +136,10 @@ def _small_convs(net: nn.Module, example: Tensor) -> dict[str, torch.Size]:
     }
 
     def note(conv: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-        calls[convs[conv]].append((inputs[0].shape[1:], output[0].numel()))
+        calls[convs[conv]].append((conv, inputs[0].shape[1:], output[0].numel()))
 
     hooks = [conv.register_forward_hook(note) for conv in convs]
     net(example[:1])
     for hook in hooks:
         hook.remove()
-    return {
-        name: shape
-        for name, [(shape, outputs), *later] in calls.items()
-        if not later and shape.numel() * outputs <= MATRIX_ENTRIES
-    }
+    return {name: call for name, [call, *later] in calls.items() if not later}

@@ -2,7 +2,9 @@
 
 import copy
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
@@ -40,7 +42,7 @@ def duplicate(model: nn.Module) -> nn.Module:
 
 
 def fold_pairs(model: nn.Module) -> list[tuple[str, str]]:
-    """The (conv or linear, batch norm) names that `folded` joins with no change of function.
+    """The (conv or linear, batch norm) names that `fold_into` joins with no change of function.
 
     The batch norm is the only consumer of the layer's output, and each is called once.
     An untraceable model has none.
@@ -52,16 +54,27 @@ def fold_pairs(model: nn.Module) -> list[tuple[str, str]]:
     return [pair for pair in pairs if all(_is_stock(model.get_submodule(name)) for name in pair)]
 
 
-def folded(layer: nn.Module, bn: nn.Module) -> tuple[Tensor, Tensor]:
-    """The weight and bias of one layer that computes `bn(layer(x))` in eval mode."""
-    assert isinstance(layer, LAYERS) and isinstance(bn, _BatchNorm)
-    assert bn.running_mean is not None and bn.running_var is not None
-    scale = (bn.running_var + bn.eps).rsqrt()
-    if bn.weight is not None:
-        scale = scale * bn.weight
-    bias = scale * (-bn.running_mean if layer.bias is None else layer.bias - bn.running_mean)
-    weight = layer.weight * scale.view(-1, *[1] * (layer.weight.dim() - 1))
-    return weight, bias if bn.bias is None else bias + bn.bias
+@torch.no_grad()
+def fold_into(targets: Sequence[Any], layers: Sequence[Any], bns: Sequence[Any]) -> None:
+    """Give each target the weight and bias with which it computes `bn(layer(x))` in eval mode.
+
+    The channels of all pairs are handled together, since on a GPU each operation is a launch.
+    """
+    sizes, like = [bn.num_features for bn in bns], bns[0].running_var
+
+    def joined(tensors: list[Tensor | None], default: float) -> Tensor:
+        blank = like.new_full((max(sizes),), default)
+        parts = zip(tensors, sizes, strict=True)
+        return torch.cat([blank[:size] if tensor is None else tensor for tensor, size in parts])
+
+    variances = torch._foreach_add([bn.running_var for bn in bns], [bn.eps for bn in bns])
+    scale = torch.cat(variances).rsqrt_().mul_(joined([bn.weight for bn in bns], 1))
+    bias = joined([layer.bias for layer in layers], 0)
+    bias.sub_(torch.cat([bn.running_mean for bn in bns])).mul_(scale)
+    bias.add_(joined([bn.bias for bn in bns], 0))
+    torch._foreach_copy_([target.bias for target in targets], bias.split(sizes))
+    for target, layer, part in zip(targets, layers, scale.split(sizes), strict=True):
+        torch.mul(layer.weight, part.view(-1, *[1] * (layer.weight.dim() - 1)), out=target.weight)
 
 
 def fuse(model: nn.Module, x: Tensor) -> nn.Module:
@@ -169,7 +182,9 @@ def _identity_layer(channels: int, dimensions: int, like: Tensor) -> Layer:
     return layer
 
 
-@torch.no_grad()
 def _absorb(layer: Layer, bn: _BatchNorm) -> Layer:
-    layer.weight, layer.bias = (nn.Parameter(t, requires_grad=False) for t in folded(layer, bn))
+    # New tensors, since another layer may share the old ones.
+    weight, bias = torch.empty_like(layer.weight), layer.weight.new_empty(bn.num_features)
+    fold_into([SimpleNamespace(weight=weight, bias=bias)], [layer], [bn])
+    layer.weight, layer.bias = nn.Parameter(weight, False), nn.Parameter(bias, False)
     return layer

@@ -9,6 +9,7 @@ from robustgap.config.recipe import Recipe
 from robustgap.config.runtime import Runtime
 from robustgap.data.loading import Data, load
 from robustgap.errors import Refusal
+from robustgap.models.layout import set_layout
 from robustgap.store.run import Run
 from robustgap.store.tensors import load_tensors
 
@@ -37,9 +38,7 @@ def new_network(recipe: Recipe, data: Data) -> nn.Module:
     torch.manual_seed(derive_seed(recipe.seed, "init", *fresh))
     net = models.build(recipe.model, data.train.shape, data.classes)
     network = models.with_normalization(net, data.mean, data.std).to(data.train.device)
-    for module in network.modules():
-        if isinstance(module, nn.Conv2d) and recipe.model.built_in:
-            module.weight.data = module.weight.contiguous(memory_format=torch.channels_last)
+    set_layout(network, channels_last=recipe.model.built_in)
     return network
 
 

@@ -8,6 +8,7 @@ from robustgap.attacks import Network
 from robustgap.config.recipe import Recipe
 from robustgap.devices import autocast
 from robustgap.models.frozen import quick_copy
+from robustgap.training import methods
 from robustgap.training.awp import awp_backward
 from robustgap.training.descent import Descent
 from robustgap.training.methods import Attacker
@@ -39,6 +40,9 @@ class Step:
         self.trained = Trained(model, precision)
         self.attacked: Network = self.frozen  # compiling replaces it
         self.replay: Callable[[Tensor, Tensor], Tensor] | None = None  # `backward`, as recorded
+        # TRADES takes a single attack step on the model itself: see `Attacker.kl`.
+        trades = self.method.func is methods.trades
+        self.uses_copy = not (trades and recipe.attack and recipe.attack.steps == 1)
 
     def __call__(self, x: Tensor, y: Tensor, lr: float) -> Tensor:
         loss = (self.replay or self.backward)(x, y)
@@ -49,7 +53,8 @@ class Step:
         """Attack, and leave the gradient to descend in `.grad`."""
         attacker = None
         if self.recipe.attack:
-            self.frozen.refresh()
+            if self.uses_copy:
+                self.frozen.refresh()
             attacker = Attacker(self.attacked, self.recipe.attack, self.model)
         loss = self.method(self.trained, x, y, attacker)
         if self.recipe.optimizer.rho:

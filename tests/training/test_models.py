@@ -1,14 +1,18 @@
 import dataclasses
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
-from helpers import tiny
+from helpers import ROOT, tiny
 from torch import nn
 
 from robustgap import models
 from robustgap.config import location, reading
 from robustgap.config.recipe import Attack
-from robustgap.models.frozen import ConvAsMatrix, FrozenCopy
+from robustgap.models.convs import ConvAsMatrix, StridedStem
+from robustgap.models.frozen import FrozenCopy
 from robustgap.training.step import Step
 
 
@@ -60,6 +64,7 @@ def scramble(model):
         (models.tiny_cnn, (1, 8, 8)),
         (models.tiny_resnet, (1, 8, 8)),
         (lambda: models.tiny_preact(3, 4, 3, (13, 9)), (3, 13, 9)),
+        (lambda: models.tiny_resnet(4, 16, 3, (32, 32)), (3, 32, 32)),
         (lambda: models.resnet(18, 4), (3, 16, 16)),
         (lambda: models.preact_resnet(50, 2), (3, 16, 16)),
         (lambda: models.wide_resnet(10, 1), (3, 16, 16)),
@@ -114,3 +119,24 @@ def test_a_conv_as_a_matrix_is_that_conv(seed):
     matrix = ConvAsMatrix(conv, x.shape[1:])
     matrix.refresh()
     torch.testing.assert_close(matrix(x), conv(x))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_strided_stem_has_the_convs_result_and_gradient(seed):
+    torch.manual_seed(seed)
+    count, channels, rows, columns = torch.randint(1, 5, (4,)).tolist()
+    conv = nn.Conv2d(channels, 5, 3, 2, 1, bias=seed % 2).requires_grad_(False)
+    x = torch.rand(count, channels, 2 * rows, 2 * columns, requires_grad=True)
+    ours, expected = StridedStem(conv)(x), conv(x)
+    direction = torch.randn_like(expected)
+    torch.testing.assert_close(ours, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(y, x, direction) for y in (ours, expected)))
+
+
+def test_a_steps_gradients_are_those_of_float64_at_every_width():
+    # In its own process: oneDNN reads the limit once, and the fault can corrupt memory.
+    env = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2", "PYTHONPATH": f"{ROOT}:{ROOT / 'tests'}"}
+    script = [sys.executable, ROOT / "tests/training/gradient_check.py"]
+    done = subprocess.run(script, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("agrees") == 10
