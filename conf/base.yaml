@@ -53,7 +53,8 @@ out: outputs
 data_dir: data
 device: auto # or cpu, cuda, cuda:1
 threads: null
-compile: false
+compile: auto # the fastest mode that `calibrate` verified; or false, graph, true
+checkpoint_every: 1 # epochs between writes of the state that a run resumes from
 eval_batch_size: 256
 history_every: 1 # epochs between evaluations on the training and test subsets
 history_size: 1024

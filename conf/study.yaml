@@ -4,4 +4,5 @@ defaults:
   - _self_
 
 dry_run: false # print the plan, and write nothing
+json: false # the dry run as one JSON object
 cancel: false # cancel this study's jobs on SLURM

@@ -1,11 +1,12 @@
 """robustgap COMMAND [KEY=VALUE ...]
 
-  train     train or resume one run, or several with -m
-  measure   take the measures that a run or a checkpoint lacks
-  study     train, measure and report on a whole grid
-  status    what is done, running, queued or failed, and why
-  analyze   tables, figures and a report, from a study or any table
-  prepare   download or unpack data, and verify it
+  train      train or resume one run, or several with -m
+  measure    take the measures that a run or a checkpoint lacks
+  study      train, measure and report on a whole grid
+  status     what is done, running, queued or failed, and why
+  analyze    tables, figures and a report, from a study or any table
+  prepare    download or unpack data, and verify it
+  calibrate  check a device, find its fastest settings, and time a study on it
 
 Start with `robustgap study study=demo`. Each command has a --help.
 """
@@ -16,7 +17,7 @@ from importlib import import_module
 from robustgap import __version__
 from robustgap.errors import suggest
 
-VERBS = ("train", "measure", "study", "status", "analyze", "prepare")
+VERBS = ("train", "measure", "study", "status", "analyze", "prepare", "calibrate")
 
 
 def main() -> None:

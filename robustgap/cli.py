@@ -1,5 +1,6 @@
 """What the commands share: Hydra, and errors that are a message rather than a traceback."""
 
+import argparse
 import errno
 import logging
 import os
@@ -7,6 +8,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import hydra
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
@@ -16,6 +18,7 @@ from hydra.errors import HydraException, OverrideParseException
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
+from yaml.constructor import SafeConstructor
 
 from robustgap.config import arguments, component, composing, grid, reading
 from robustgap.config.composing import Composed
@@ -44,6 +47,10 @@ def run(verb: str, command: Command, usage: str | None, check: Command | None = 
             command(composing.current(cfg))
 
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra is to raise, not to print
+    # From Python 3.14, argparse would reject the help object of Hydra's --shell-completion.
+    argparse.ArgumentParser._check_help = lambda *_: None  # type: ignore[attr-defined]
+    # YAML would read `time: 30:00` as the number 1800, and nothing could tell it from minutes.
+    SafeConstructor.add_constructor("tag:yaml.org,2002:int", _integer_or_time)
     with messages():
         args = arguments.normalize(sys.argv[1:])
         if "--help" in args or "-h" in args:
@@ -54,6 +61,10 @@ def run(verb: str, command: Command, usage: str | None, check: Command | None = 
             print("Submitting, then waiting for the jobs. Their logs are in sweeps/ under `out`.")
         sys.argv[1:] = [*args, *QUIET_HYDRA]
         hydra.main(str(CONF), verb, version_base="1.3")(task)()
+
+
+def _integer_or_time(loader: Any, node: Any) -> int | str:
+    return node.value if ":" in node.value else loader.construct_yaml_int(node)
 
 
 def study_plan(composed: Composed) -> Plan:

@@ -6,6 +6,7 @@ import platform
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
+from importlib.metadata import version
 from operator import attrgetter
 
 import torch
@@ -14,8 +15,11 @@ from torch import nn
 from robustgap.config import component
 from robustgap.config.runtime import Runtime
 from robustgap.errors import Refusal, first_line
+from robustgap.store.profiles import Hardware, processor
 
 SLURM_GPUS = "SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "SLURM_GPUS_ON_NODE"
+# The rest of a GPU's free memory is left to the model.
+DEVICE_SHARE = 0.2
 # Below this, casting costs more than bfloat16 saves.
 BFLOAT16_FROM_PARAMETERS = {"cuda": 1_000_000, "cpu": 50_000}
 
@@ -76,6 +80,22 @@ def keep_freed_memory() -> None:
         mallopt(mmap_threshold, 2**25)  # the most that it takes
 
 
+def room(device: torch.device, on_host: int) -> float:
+    """The bytes that one set of images or of noise may take on the device."""
+    if device.type != "cuda":
+        return on_host
+    # What an earlier run of this process has freed is still held by torch's allocator.
+    reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return DEVICE_SHARE * (torch.cuda.mem_get_info(device)[0] + reusable)
+
+
+def identify(device: torch.device) -> Hardware:
+    if device.type == "cuda":
+        name, memory = torch.cuda.get_device_name(device), torch.cuda.mem_get_info(device)[1]
+        return Hardware("cuda", name, version("torch"), memory=memory)
+    return Hardware("cpu", processor(), version("torch"), torch.get_num_threads())
+
+
 def describe(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
@@ -110,6 +130,16 @@ def autocast(device: torch.device, precision: str) -> AbstractContextManager[obj
     return torch.autocast(
         device.type, torch.bfloat16, enabled=precision == "bf16", cache_enabled=False
     )
+
+
+@contextmanager
+def cudnn_benchmark(on: bool) -> Iterator[None]:
+    """Timing kernels pays in training. Measures meet many shapes, and must not depend on timing."""
+    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, on
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = before
 
 
 @contextmanager

@@ -3,11 +3,14 @@
 robustgap study study=demo
 robustgap study study=demo 'grid.method=[at,trades]' 'grid.seed=[0,1,2]'
 robustgap study study=kim2023 dry_run=true                          the plan and its cost
+robustgap study study=kim2023 dry_run=true json=true                the same, for scripts
 robustgap study study=kim2023 cluster=slurm cluster.partition=gpu   submit, and return
 robustgap study study=kim2023 cancel=true
 """
 
+import json
 import sys
+from contextlib import redirect_stdout
 
 from robustgap import cli
 from robustgap.config import checks, cluster, grid, reading
@@ -27,6 +30,9 @@ from robustgap.wording import many
 def study(composed: Composed) -> None:
     settings = composed.settings
     runtime, dry_run = reading.runtime(settings), checks.flag("dry_run", settings["dry_run"])
+    as_json = checks.flag("json", settings["json"])
+    if as_json and not dry_run:
+        raise Refusal("json=true goes with dry_run=true. For progress: robustgap status json=true")
     if checks.flag("cancel", settings["cancel"]):
         if dry_run:
             raise Refusal("cancel=true has no dry run. `robustgap status` shows what is queued.")
@@ -34,7 +40,9 @@ def study(composed: Composed) -> None:
         return
     site, analysis, plan = cluster.read(settings), reading.analysis(settings), grid.expand(composed)
     if dry_run:
-        print("\n".join(preview(plan, runtime, site, analysis)))
+        with redirect_stdout(sys.stderr):  # a plug-in may print as it is imported
+            found = preview(plan, runtime, site, analysis)
+        print(json.dumps(found.record, indent=1) if as_json else "\n".join(found.lines))
         return
     failures = 0
     if isinstance(site, cluster.Local):
@@ -62,7 +70,7 @@ def _run_here(plan: Plan, runtime: Runtime, site: cluster.Local) -> int:
     standings = survey(plan.tasks, runtime.out, Queue([]))
     pending = [task for task, s in zip(plan.tasks, standings, strict=True) if s.stage]
     preflight.check(pending, runtime)
-    slots = local.slots(runtime, site.workers) if pending else []
+    slots = local.slots(runtime, site) if pending else []
     damaged = summary.damaged(standings)
     print(
         summary.headline(plan, standings) + ("" if pending else " Nothing to train or measure."),

@@ -1,4 +1,4 @@
-"""Counts and lists in sentences."""
+"""Counts, lists, sizes and times in sentences."""
 
 from collections.abc import Iterable
 
@@ -13,3 +13,15 @@ def listing(words: Iterable[str], most: int = 8) -> str:
     if len(words) > most:
         words = [*words[:most], f"{len(words) - most:,} more"]
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def amount(count: float) -> str:
+    """Of bytes."""
+    size, unit = (1e12, "TB") if count >= 1e13 else (1e9, "GB") if count >= 1e10 else (1e6, "MB")
+    return f"{count / size:,.0f} {unit}"
+
+
+def duration(seconds: float) -> str:
+    if seconds >= 7200:
+        return f"{seconds / 3600:,.{0 if seconds >= 36_000 else 1}f} hours"
+    return f"{seconds / 60:.0f} min" if seconds >= 120 else f"{max(seconds, 1):.0f} s"

@@ -14,7 +14,7 @@ from robustgap.config.location import CONF
 from robustgap.errors import Refusal
 
 WORDS = ("gres", "partition", "account", "qos", "constraint", "mem")
-REQUEST_KEYS = (*WORDS, "time", "cpus", "flags", "setup")
+REQUEST_KEYS = (*WORDS, "time", "cpus", "flags", "setup", "runs_per_gpu")
 OPTIONAL_COUNTS = ("runs_per_job", "max_jobs", "max_array", "parallel")
 COUNTS = ("warning_seconds", "max_stalls", "submit_seconds")
 # The jobs are found, chained and warned through these.
@@ -24,6 +24,7 @@ OWN_FLAGS = ("array", "dependency", "job-name", "output", "error", "signal", "wa
 @dataclass(frozen=True)
 class Local:
     workers: int | None
+    runs_per_gpu: int = 1
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Request:
     minutes: int | None
     cpus: int | None
     setup: tuple[str, ...]
+    runs_per_gpu: int = 1  # that the job keeps going at once
 
     @property
     def has_gpu(self) -> bool:
@@ -63,8 +65,12 @@ class Slurm:
 def read(settings: Settings) -> Local | Slurm:
     node = _known("cluster", settings["cluster"], None)
     if checks.choice("cluster.backend", node.get("backend"), ("local", "slurm")) == "local":
-        _known("cluster", node, ("backend", "workers"))
-        return Local(checks.optional_whole("cluster.workers", node.get("workers")))
+        _known("cluster", node, ("backend", "workers", "runs_per_gpu"))
+        return Local(
+            checks.optional_whole("cluster.workers", node.get("workers")),
+            checks.whole("cluster.runs_per_gpu", node.get("runs_per_gpu", 1)),
+        )
+    node = {"runs_per_gpu": 1} | node  # a site file may be a full copy of an earlier default
     others = ("backend", "hold", "models", "measure", "report", *OPTIONAL_COUNTS, *COUNTS)
     _known("cluster", node, (*REQUEST_KEYS, *others))
     if node.keys() < {*REQUEST_KEYS, *others}:
@@ -103,7 +109,7 @@ def _requests(node: Settings, on_cpu: bool) -> dict[tuple[str, str | None], Requ
     if on_cpu:
         requests = {key: request.without_gpu() for key, request in requests.items()}
     # Some sites run nothing without a GPU, so the report may ask for one outright.
-    report = _request(node, {"constraint": None}, stages["report"])
+    report = _request(node, {"constraint": None, "runs_per_gpu": 1}, stages["report"])
     requests["report", None] = report if stages["report"].get("gres") else report.without_gpu()
     return requests
 
@@ -120,11 +126,13 @@ def _request(*layers: Settings) -> Request:
     if not isinstance(setup, list) or not all(isinstance(line, str) for line in setup):
         raise Refusal(f"cluster.setup={setup} cannot be used: give a list of quoted shell lines.")
     given = {name: value for name, value in flags.items() if not (value is None or value is False)}
+    at_once = checks.whole("cluster.runs_per_gpu", node["runs_per_gpu"])
     return Request(
         tuple((name, _flag_value(name, value)) for name, value in sorted(given.items())),
         _minutes(node["time"]),
-        checks.optional_whole("cluster.cpus", node["cpus"]),
+        checks.optional_whole("cluster.cpus", node["cpus"]) or (at_once if at_once > 1 else None),
         tuple(setup),
+        at_once,
     )
 
 
@@ -151,20 +159,19 @@ def _flag_value(name: str, value: object) -> str | bool:
 def _minutes(value: object) -> int | None:
     if value is None:
         return None
-    # YAML reads a bare 1:00:00 as the number 3600, which would ask for 60 hours.
-    if type(value) is int and 0 < value < 3600:
+    if type(value) is int and 0 < value < 3600:  # a larger number is more likely to be seconds
         return value
-    if match := re.fullmatch(r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)", str(value)):
+    if match := re.fullmatch(r"(?:(?:(\d+)-)?(\d+):(?=[0-5]\d:))?(\d+):([0-5]\d)", str(value)):
         days, hours, minutes, seconds = (int(part or 0) for part in match.groups())
         return (days * 24 + hours) * 60 + minutes + (seconds > 0)
     raise Refusal(
-        f"cluster.time={value} cannot be used: give minutes, under 3600, or a time such as "
-        '"12:00:00" or "3-00:00:00". In a YAML file a time needs its quotes.'
+        f"cluster.time={value} cannot be used: give minutes, under 3600, or a time in quotes, "
+        'such as "30:00" (30 minutes), "12:00:00" or "3-00:00:00".'
     )
 
 
 def _asks_for_gpu(name: str, value: str | bool) -> bool:
-    return name.startswith("gpus") or (name == "gres" and "gpu" in str(value))
+    return name.startswith("gpus") or (name in ("gres", "tres-per-task") and "gpu" in str(value))
 
 
 def _known(key: str, node: Any, allowed: Collection[str] | None) -> Settings:

@@ -141,13 +141,19 @@ def runtime(settings: Settings) -> Runtime:
         data_dir=checks.path(settings["data_dir"]),
         device=device,
         threads=checks.optional_whole("threads", settings["threads"]),
-        compile=checks.flag("compile", settings["compile"]),
+        compile=_compile(settings["compile"]),
         eval_batch_size=checks.whole("eval_batch_size", settings["eval_batch_size"]),
         history_every=checks.whole("history_every", settings["history_every"]),
         history_size=checks.whole("history_size", settings["history_size"]),
         tensorboard=checks.flag("tensorboard", settings["tensorboard"]),
         import_paths=tuple(settings["import_paths"]),
+        checkpoint_every=checks.whole("checkpoint_every", settings["checkpoint_every"]),
     )
+
+
+def _compile(value: Any) -> bool | str:
+    word = checks.choice("compile", value, ("auto", "false", "graph", "true"))
+    return word == "true" if word in ("true", "false") else word
 
 
 def analysis(settings: Settings) -> AnalysisSettings:

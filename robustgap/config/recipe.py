@@ -12,6 +12,7 @@ from robustgap.config.identity import UNHASHED, fingerprint
 
 # Raise this when training changes by more than rounding.
 REVISION = 1
+TEST_SELECTION_SIZE = 1024  # the test images that select_on=test looks at
 
 
 @dataclass(frozen=True)

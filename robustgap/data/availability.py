@@ -8,7 +8,6 @@ from pathlib import Path
 from robustgap.config import checks
 from robustgap.config.recipe import Dataset, ExtraData
 from robustgap.data import prepared
-from robustgap.data.splitting import val_size
 from robustgap.errors import Refusal, suggest
 
 CARMON_FILE = "ti_500K_pseudo_labeled.pickle"
@@ -17,30 +16,23 @@ CARMON_FILE = "ti_500K_pseudo_labeled.pickle"
 @dataclass(frozen=True)
 class Named:
     train_images: int
+    test_images: int
     shape: tuple[int, int, int]  # as a model sees it
     files: str = ""  # what `prepare` downloads, below data_dir
+    classes: int = 10
 
 
 NAMED = {
-    "cifar10": Named(50_000, (3, 32, 32), "cifar-10-python.tar.gz"),
-    "cifar100": Named(50_000, (3, 32, 32), "cifar-100-python.tar.gz"),
-    "mnist": Named(60_000, (1, 28, 28), "MNIST/raw/{train,t10k}-*-ubyte.gz"),
-    "fashion_mnist": Named(60_000, (1, 28, 28), "FashionMNIST/raw/{train,t10k}-*-ubyte.gz"),
-    "svhn": Named(73_257, (3, 32, 32), "{train,test}_32x32.mat"),
-    "reduced_imagenet": Named(50_000, (3, 64, 64)),
-    "digits": Named(1_152, (1, 8, 8)),
+    "cifar10": Named(50_000, 10_000, (3, 32, 32), "cifar-10-python.tar.gz"),
+    "cifar100": Named(50_000, 10_000, (3, 32, 32), "cifar-100-python.tar.gz", 100),
+    "mnist": Named(60_000, 10_000, (1, 28, 28), "MNIST/raw/{train,t10k}-*-ubyte.gz"),
+    "fashion_mnist": Named(60_000, 10_000, (1, 28, 28), "FashionMNIST/raw/{train,t10k}-*-ubyte.gz"),
+    "svhn": Named(73_257, 26_032, (3, 32, 32), "{train,test}_32x32.mat"),
+    "reduced_imagenet": Named(50_000, 2_500, (3, 64, 64)),
+    "digits": Named(1_152, 645, (1, 8, 8)),
 }
 OWN = ("npz", "folder")
 EXTRA = ("carmon", "npz", "heldout")
-
-
-def known_size(dataset: Dataset) -> tuple[int, tuple[int, int, int]] | None:
-    """The size of named data's training split, and its (C, H, W). None for a user's own."""
-    named = NAMED.get(dataset.name)
-    if named is None:
-        return None
-    whole = named.train_images
-    return dataset.train_size or whole - val_size(dataset, whole), named.shape
 
 
 def missing(dataset: Dataset, extra: ExtraData | None, data_dir: Path) -> list[str]:

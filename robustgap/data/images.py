@@ -1,20 +1,30 @@
 """Labelled images that hand out float batches on a device."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from robustgap.config.recipe import Augmentation
-from robustgap.data.augmenting import augment
+from robustgap.data.augmenting import augment, draw_windows
+from robustgap.data.prefetch import prefetched
 from robustgap.data.sources import centre, spans
 from robustgap.data.splitting import shuffled
+from robustgap.devices import room
 
 # Larger arrays stay mapped: the workers of one machine then share them through the page cache.
 HOST_BYTES = 2**30
-# The rest of a GPU's free memory is left to the model.
-DEVICE_SHARE = 0.2
+
+
+@dataclass(frozen=True)
+class Pick:
+    """The images of one batch, and how each is augmented."""
+
+    index: Tensor
+    aug: Augmentation | None = None
+    window: Tensor | None = None
 
 
 class Images:
@@ -51,7 +61,7 @@ class Images:
             self._x = (x if rows is None else x[torch.tensor(rows)]).detach()
         else:
             x = x.numpy(force=True) if isinstance(x, Tensor) else x
-            fits = len(self) * x[:1].nbytes <= _room(self.device)
+            fits = len(self) * x[:1].nbytes <= room(self.device, HOST_BYTES)
             self._x = _upload(x, self._rows, self.device) if fits else x
 
     def __len__(self) -> int:
@@ -65,22 +75,46 @@ class Images:
     ) -> tuple[Tensor, Tensor]:
         """Fresh float32 images in [0, 1] and their labels. `generator` is on the device."""
         if isinstance(index, slice):
-            index = self._indices(index)
-        if isinstance(self._x, Tensor):
-            x = self._x.index_select(0, index)
-        else:
-            x = torch.from_numpy(self._x[self._rows[index.cpu().numpy()]]).to(self.device)
-        if aug is not None:
-            x = augment(x, self.shape[1:], aug, generator)
-        elif self._crop:
-            x = x[centre(x.shape, self._crop)]
-        if x.dtype == torch.uint8:
-            x = x.float().div_(255)
-        return x.contiguous(), self.y.index_select(0, index)
+            return next(self.read([self.pick(self._indices(index), aug, generator)], index))
+        return next(self.read([self.pick(index, aug, generator)]))
 
     def batches(self, size: int) -> Iterator[tuple[Tensor, Tensor]]:
-        for start in range(0, len(self), size):
-            yield self.batch(slice(start, start + size))
+        parts = self._indices(slice(None)).split(size) if len(self) else ()
+        return self.read([Pick(index) for index in parts], slice(None))
+
+    def pick(
+        self, index: Tensor, aug: Augmentation | None, generator: torch.Generator | None
+    ) -> Pick:
+        """Draw a batch's random numbers now, to `read` it later."""
+        if aug is None:
+            return Pick(index)
+        sides = self._x.shape[2:], self.shape[1:]
+        return Pick(index, aug, draw_windows(len(index), *sides, aug, self.device, generator))
+
+    def read(
+        self, picks: Sequence[Pick], span: slice | None = None
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """One batch a pick. Mapped images are fetched ahead, and no batch waits for the device.
+
+        If the picks together are the `span` of the images, saying so spares the one wait that
+        brings their indices to the host.
+        """
+        raw: Iterator[Tensor]
+        if isinstance(stored := self._x, Tensor):
+            raw = (stored.index_select(0, pick.index) for pick in picks)
+        elif picks:
+            rows = self._rows[span or torch.cat([pick.index for pick in picks]).cpu().numpy()]
+            ends = np.cumsum([len(pick.index) for pick in picks])
+            raw = prefetched(stored, np.split(rows, ends[:-1]), self.device)
+        for pick in picks:
+            x = next(raw)
+            if pick.aug is not None and pick.window is not None:
+                x = augment(x, self.shape[1:], pick.aug, pick.window)
+            elif self._crop:
+                x = x[centre(x.shape, self._crop)]
+            if x.dtype == torch.uint8:
+                x = x.float().div_(255)
+            yield x.contiguous(), self.y.index_select(0, pick.index)
 
     def take(self, index: Tensor | slice) -> "Images":
         index = self._indices(index) if isinstance(index, slice) else index.to(self.device)
@@ -99,15 +133,6 @@ class Images:
     def _indices(self, span: slice) -> Tensor:
         start, stop, step = span.indices(len(self))
         return torch.arange(start, max(start, stop), step, device=self.device)
-
-
-def _room(device: torch.device) -> float:
-    """The bytes that one set of images may take on the device."""
-    if device.type != "cuda":
-        return HOST_BYTES
-    # What an earlier run of this process has freed is still held by torch's allocator.
-    reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return DEVICE_SHARE * (torch.cuda.mem_get_info(device)[0] + reusable)
 
 
 def _upload(x: np.ndarray, rows: np.ndarray, device: torch.device) -> Tensor:

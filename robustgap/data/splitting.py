@@ -33,9 +33,8 @@ def val_size(dataset: Dataset, train_images: int) -> int:
     return dataset.val_size
 
 
-def split(dataset: Dataset, source: Source) -> Split:
-    """A smaller training set is part of a larger one, and both have the same validation set."""
-    train_images, test_images = len(source.y["train"]), len(source.y["test"])
+def counts(dataset: Dataset, train_images: int, test_images: int) -> tuple[int, int, int]:
+    """The sizes of the training, validation and test splits, from those of the source."""
     val = val_size(dataset, train_images)
     train = _size(dataset.train_size, train_images - val, dataset.limit)
     test = _size(dataset.test_size, test_images, dataset.limit)
@@ -45,6 +44,13 @@ def split(dataset: Dataset, source: Source) -> Split:
             f"{train_images:,} training images of {dataset.name}. "
             "Change dataset.train_size or dataset.val_size."
         )
+    return train, val, test
+
+
+def split(dataset: Dataset, source: Source) -> Split:
+    """A smaller training set is part of a larger one, and both have the same validation set."""
+    train_images, test_images = len(source.y["train"]), len(source.y["test"])
+    train, val, test = counts(dataset, train_images, test_images)
     order = shuffled(train_images, dataset.split_seed, "train")
     return Split(
         train=np.sort(order[val : val + train]),

@@ -1,7 +1,7 @@
 """What random changes of the weights cost: equations 18 and 21 of Kim et al."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from fractions import Fraction
 
 import torch
@@ -9,14 +9,16 @@ from torch import Tensor, nn
 
 from robustgap import attacks
 from robustgap.config import checks
+from robustgap.devices import room
 from robustgap.errors import Refusal
 from robustgap.measures.networks import layers
 from robustgap.measures.numerics import Undefined, finite, loss, norm, wrong
 from robustgap.measures.probe import Probe
-from robustgap.models.frozen import quick_copy
+from robustgap.models.frozen import FrozenCopy, Quick, quick_copy
+from robustgap.models.layout import set_layout
 from robustgap.store.values import Value
 
-KEPT_NOISE_BYTES = 2**31  # ten draws for a WRN-34-10; larger noise is drawn again at each sigma
+KEPT_NOISE_BYTES = 2**29  # on the host: ten draws for a ResNet-18
 
 
 def pacbayes_flat(
@@ -76,11 +78,10 @@ def _noise_test(
 ) -> Callable[[float], bool]:
     """Whether noise of a given sigma raises the fused model's mean error by under `threshold`."""
     draws, examples = checks.whole("draws", draws), probe.examples(pgd, few=True)
-    model, used = probe.networks.scratch(probe.networks.fused)
-    parameters = [p.requires_grad_(False) for p in used.values()]
-    weights = [p.clone() for p in parameters]
+    weights = list(probe.networks.used(probe.networks.fused).values())
+    quick, parameters = _changeable_fused(probe)
     batches = list(examples.batches(probe.batch_size))
-    noise, quick = _gaussian_draws(probe, weights, draws), quick_copy(model, probe.networks.x)
+    noise = _gaussian_draws(probe, weights, draws)
 
     def mistakes(x: Tensor, y: Tensor) -> int:
         logits = quick(x)  # large noise can overflow, and that is no correct answer
@@ -91,13 +92,10 @@ def _noise_test(
     limit = draws * (sum(int(wrong(finite(quick(x)), y).sum()) for x, y in batches) + allowed)
 
     def passes(sigma: float) -> bool:
-        deviations = [deviation(weight, sigma) for weight in weights]
         total, left = 0, draws * len(examples)
         for draw in range(draws):
-            for p, weight, scale, unit in zip(
-                parameters, weights, deviations, noise(draw), strict=True
-            ):
-                p.copy_(unit).mul_(scale).add_(weight)
+            for p, weight, unit in zip(parameters, weights, noise(draw), strict=True):
+                p.copy_((unit * deviation(weight, sigma)).add_(weight))
             quick.refresh()
             for x, y in batches:
                 total, left = total + mistakes(x, y), left - len(x)
@@ -108,35 +106,62 @@ def _noise_test(
     return passes
 
 
+def _changeable_fused(probe: Probe) -> tuple[Quick, list[nn.Parameter]]:
+    """A quick form of a copy of the fused model, and the copy's parameters."""
+    for channels_last in True, False:  # in the first layout, the two share their weights
+        model, used = probe.networks.scratch(probe.networks.fused)
+        set_layout(model.requires_grad_(False), channels_last)
+        quick = quick_copy(model, probe.networks.x)
+        if isinstance(quick, FrozenCopy):
+            break
+    return quick, list(used.values())
+
+
 def _gaussian_draws(
-    probe: Probe, weights: list[Tensor], draws: int
-) -> Callable[[int], list[Tensor]]:
-    """Standard normal numbers for the fused weights: the same at every sigma and on any device."""
+    probe: Probe, weights: list[nn.Parameter], draws: int
+) -> Callable[[int], Iterable[Tensor]]:
+    """Noise for the fused weights: the same at every sigma, and kept if there is room for it."""
 
-    def draw(number: int) -> list[Tensor]:
-        generator = probe.generator("pacbayes", number)
-        return [torch.randn(weight.shape, generator=generator) for weight in weights]
+    def draw(number: int) -> Iterable[Tensor]:
+        return _standard_normal(weights, probe.generator("pacbayes", number))
 
-    if draws * sum(weight.nbytes for weight in weights) > KEPT_NOISE_BYTES:
+    needed = draws * sum(weight.nbytes for weight in weights)
+    fits = probe.shared(
+        ("pacbayes fits", draws), lambda: needed <= room(probe.device, KEPT_NOISE_BYTES)
+    )
+    if not fits:
         return draw
-    return lambda number: probe.shared(("pacbayes", number), lambda: draw(number))
+    return lambda number: probe.shared(("pacbayes", number), lambda: list(draw(number)))
+
+
+def _standard_normal(like: list[nn.Parameter], generator: torch.Generator) -> Iterable[Tensor]:
+    """Drawn on the CPU, so that every device gets the same numbers. A GPU gets them in one copy."""
+    if like[0].is_cpu:
+        return (torch.randn(tensor.shape, generator=generator) for tensor in like)
+    sizes = [tensor.numel() for tensor in like]
+    flat = torch.empty(sum(sizes))
+    for part in flat.split(sizes):
+        part.normal_(generator=generator)
+    parts = flat.to(like[0].device).split(sizes)
+    return [part.view(tensor.shape) for part, tensor in zip(parts, like, strict=True)]
 
 
 def average_flat(probe: Probe, rho: float = 0.5, draws: int = 10) -> Value:
     rho, draws = checks.number("rho", rho), checks.whole("draws", draws)
     model, used = probe.networks.scratch(probe.model)
     model.requires_grad_(False)
-    parameters = list(nn.ModuleList(layers(model, used.values()).values()).parameters())
-    weights = [p.clone() for p in parameters]
+    parameters, weights = (
+        list(nn.ModuleList(layers(net, found.values()).values()).parameters())
+        for net, found in ((model, used), (probe.model, probe.networks.used(probe.model)))
+    )
     index = probe.positions(few=True)
     # Each attack begins where the unperturbed one did, so that rho 0 gives 0.
     batches = [(*probe.train.batch(i), probe.start("train", i)) for i in probe.split(index)]
     base = loss(probe.logits(pgd=True), probe.examples().y)[: len(index)]
     quick, rows = quick_copy(model, probe.networks.x, probe.precision), []
     for draw in range(draws):
-        generator = probe.generator("average_flat", draw)
-        for parameter, weight in zip(parameters, weights, strict=True):
-            direction = torch.randn(weight.shape, generator=generator).to(weight)
+        directions = _standard_normal(weights, probe.generator("average_flat", draw))
+        for parameter, weight, direction in zip(parameters, weights, directions, strict=True):
             parameter.copy_(weight + direction * (rho * norm([weight]) / norm([direction])).float())
         quick.refresh()
         losses = []

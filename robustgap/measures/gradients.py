@@ -22,16 +22,27 @@ def x_grad_norm(probe: Probe, pgd: bool = False) -> Value:
 
 @torch.enable_grad()
 def w_grad_norm(probe: Probe, pgd: bool = False) -> Tensor:
-    model, used = probe.networks.scratch(probe.model)
+    model, used = probe.networks.scratch(probe.model, share=True)
     examples = probe.examples(pgd, few=True)
     if sum(p.numel() for p in used.values()) <= TOGETHER_UP_TO:
         with suppress(RuntimeError):  # vmap cannot run every model
             return probe.map(partial(_norms_together, model, used), examples)
-    norms = []
-    for x, y in examples.batches(1):
-        loss = numerics.loss(numerics.finite(model(x)), y).sum()
-        gradients = torch.autograd.grad(loss, list(used.values()), materialize_grads=True)
-        norms.append(numerics.norm(gradients))
+    return probe.map(partial(_norms_in_turn, model, used), examples)
+
+
+def _norms_in_turn(
+    model: nn.Module, parameters: dict[str, nn.Parameter], x: Tensor, y: Tensor
+) -> Tensor:
+    logits, norms = [], []
+    for image, label in zip(x.split(1), y.split(1), strict=True):
+        logits.append(model(image))
+        loss = numerics.loss(logits[-1], label).sum()
+        norms.append(
+            numerics.norm(
+                torch.autograd.grad(loss, list(parameters.values()), materialize_grads=True)
+            )
+        )
+    numerics.finite(torch.cat(logits))  # once a batch, since this waits for the device
     return torch.stack(norms)
 
 

@@ -31,6 +31,7 @@ class Networks:
         for parameter in self.model.parameters():
             parameter.requires_grad, parameter.grad = False, None
         self.classes = _count_classes(self.model, x)
+        self._used: dict[nn.Module, list[str]] = {}
 
     @cached_property
     def quick(self) -> Quick:
@@ -57,18 +58,31 @@ class Networks:
         except fusion.Unfusable as error:
             return str(error)
 
-    def scratch(self, model: nn.Module) -> tuple[nn.Module, dict[str, nn.Parameter]]:
-        """A copy to change at will, and the parameters that its logits depend on."""
-        model = fusion.duplicate(model)
-        named = {n: p for n, p in model.named_parameters() if p.is_floating_point()}
-        with torch.enable_grad():
-            for parameter in named.values():
-                parameter.requires_grad = True
-            total = model(self.x).sum()
-            if not total.requires_grad:
-                raise Undefined("the logits depend on no parameter")
-            gradients = torch.autograd.grad(total, list(named.values()), allow_unused=True)
-        return model, {n: named[n] for n, g in zip(named, gradients, strict=True) if g is not None}
+    def used(self, model: nn.Module) -> dict[str, nn.Parameter]:
+        """The parameters that the logits of `self.model` or `self.fused` depend on."""
+        if model not in self._used:
+            view = fusion.duplicate(model, share=True)
+            named = {n: p for n, p in view.named_parameters() if p.is_floating_point()}
+            with torch.enable_grad():
+                for parameter in named.values():
+                    parameter.requires_grad = True
+                total = view(self.x).sum()
+                if not total.requires_grad:
+                    raise Undefined("the logits depend on no parameter")
+                gradients = torch.autograd.grad(total, list(named.values()), allow_unused=True)
+            self._used[model] = [n for n, g in zip(named, gradients, strict=True) if g is not None]
+        parameters = dict(model.named_parameters())
+        return {name: parameters[name] for name in self._used[model]}
+
+    def scratch(
+        self, model: nn.Module, share: bool = False
+    ) -> tuple[nn.Module, dict[str, nn.Parameter]]:
+        """A copy, and its `used` parameters. Without `share`, it may be changed at will."""
+        names, model = self.used(model), fusion.duplicate(model, share)
+        parameters = dict(model.named_parameters())
+        for name in names:
+            parameters[name].requires_grad = True
+        return model, {name: parameters[name] for name in names}
 
 
 def layers(model: nn.Module, used: Iterable[Tensor]) -> dict[str, fusion.Layer]:

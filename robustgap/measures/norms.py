@@ -21,9 +21,9 @@ def num_params(probe: Probe) -> Value:
 
 @torch.no_grad()
 def path_norm(probe: Probe) -> float:
-    model = fusion.duplicate(probe.networks.fused).double()
+    model = fusion.duplicate(probe.networks.fused, share=True).double()
     for parameter in model.parameters():
-        parameter.square_()
+        parameter.square_()  # of the float64 copy
     started = False
 
     def undo_normalization(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
@@ -57,7 +57,7 @@ def log_prod_of_fro(probe: Probe) -> Value:
 def euclid_init_norm(probe: Probe) -> float:
     if probe.init is None:
         raise Undefined("no initial weights were given")
-    model, used = probe.networks.scratch(probe.model)
+    model, used = probe.model, probe.networks.used(probe.model)
     init, distances = probe.init, []
     for name, layer in layers(model, used.values()).items():
         key = inner_name(f"{name}.weight".lstrip("."))
@@ -76,12 +76,8 @@ def _log_product(probe: Probe, factor: Callable[[Tensor], Tensor]) -> Value:
 
 def _fused_layers(probe: Probe) -> tuple[list[fusion.Layer], tuple[str, ...]]:
     """The layers in use, and a flag if the model has weight matrices of another kind too."""
-
-    def find() -> tuple[list[fusion.Layer], tuple[str, ...]]:
-        model, used = probe.networks.scratch(probe.networks.fused)
-        found = list(layers(model, used.values()).values())
-        counted = {id(layer.weight) for layer in found}
-        others = any(p.squeeze().dim() > 1 and id(p) not in counted for p in used.values())
-        return found, ("other_layers",) if others else ()
-
-    return probe.shared("fused layers", find)
+    used = probe.networks.used(probe.networks.fused).values()
+    found = list(layers(probe.networks.fused, used).values())
+    counted = {id(layer.weight) for layer in found}
+    others = any(p.squeeze().dim() > 1 and id(p) not in counted for p in used)
+    return found, ("other_layers",) if others else ()

@@ -13,7 +13,7 @@ from robustgap.config.measuring import Sampling
 from robustgap.config.recipe import Attack
 from robustgap.data.images import Images
 from robustgap.data.splitting import shuffled
-from robustgap.devices import exact_float32
+from robustgap.devices import cudnn_benchmark, exact_float32
 from robustgap.errors import Refusal
 from robustgap.measures.networks import Networks, inner_name
 from robustgap.measures.numerics import finite
@@ -152,7 +152,12 @@ class Probe:
         """True float32, and global random numbers that depend on the seed and `name` alone."""
         gpus = [self.device] if self.device.type == "cuda" else []
         seed = derive_seed(self.sampling.seed, name)
-        with torch.inference_mode(False), exact_float32(self.device), torch.random.fork_rng(gpus):
+        with (
+            torch.inference_mode(False),
+            exact_float32(self.device),
+            cudnn_benchmark(False),
+            torch.random.fork_rng(gpus),
+        ):
             torch.default_generator.manual_seed(seed)
             for gpu in gpus:
                 with torch.cuda.device(gpu):

@@ -30,18 +30,20 @@ def _sharpness(probe: Probe, pgd: bool, rho: float, batch_size: int, adaptive: b
     size = min(checks.whole("batch_size", batch_size), len(examples))
     model, used = probe.networks.scratch(probe.model)
     parameters = list(used.values())
-    weights = [p.clone() for p in parameters]
-    scales = [w.abs() if adaptive else w.new_ones(()) for w in weights]
+    weights = list(probe.networks.used(probe.model).values())
     # Sharpness grows as the batch shrinks, so a last, smaller batch is left out.
     batches, rises = len(examples) // size, []
     for index in torch.arange(batches * size).split(size):
         batch = examples.take(index)
         before, gradients = _loss_and_gradients(model, parameters, batch, probe.batch_size)
-        scaled = [scale * g for scale, g in zip(scales, gradients, strict=True)]
-        if (length := norm(scaled)) == 0:
+        if adaptive:
+            for weight, g in zip(weights, gradients, strict=True):
+                g.mul_(weight.abs())
+        if (length := norm(gradients)) == 0:
             continue
-        for parameter, scale, g in zip(parameters, scales, scaled, strict=True):
-            parameter.add_(scale * (g.double() / length).float(), alpha=rho)
+        for parameter, weight, g in zip(parameters, weights, gradients, strict=True):
+            direction = (g.double() / length).float()
+            parameter.add_(weight.abs() * direction if adaptive else direction, alpha=rho)
         rises.append(probe.map(lambda x, y: loss(model(x), y), batch).mean() - before)
         for parameter, weight in zip(parameters, weights, strict=True):
             parameter.copy_(weight)
@@ -57,11 +59,14 @@ def _loss_and_gradients(
     model: nn.Module, parameters: list[nn.Parameter], batch: Images, at_once: int
 ) -> tuple[Tensor, list[Tensor]]:
     """Of the batch's mean loss, summed over pieces that fit in memory."""
-    losses, totals = [], [torch.zeros_like(p) for p in parameters]
+    losses, totals = (
+        [],
+        [torch.zeros_like(p) if p.grad is None else p.grad.zero_() for p in parameters],
+    )
+    for parameter, total in zip(parameters, totals, strict=True):
+        parameter.grad = total
     for x, y in batch.batches(at_once):
         part = loss(finite(model(x)), y).sum() / len(batch)
-        gradients = torch.autograd.grad(part, parameters, materialize_grads=True)
-        for total, gradient in zip(totals, gradients, strict=True):
-            total += gradient
+        part.backward(inputs=parameters)  # adds to `totals`, one layer at a time
         losses.append(part.detach())
     return torch.stack(losses).sum(), totals

@@ -24,12 +24,13 @@ class FrozenCopy:
 
     def __init__(self, model: nn.Module, example: Tensor, precision: str = "fp32") -> None:
         self.model, self.precision = model, precision
-        self.net = duplicate(model).eval().requires_grad_(False)
+        self.net = duplicate(model, share=True).eval().requires_grad_(False)
         self.net.zero_grad()
         self.pairs = []
         for layer_name, norm_name in fold_pairs(model):
             layer = self.net.get_submodule(layer_name)
             assert isinstance(layer.weight, Tensor)
+            layer.weight = nn.Parameter(layer.weight.clone(), False)
             layer.bias = nn.Parameter(layer.weight.new_zeros(len(layer.weight)), False)
             self.net.set_submodule(norm_name, nn.Identity())
             self.pairs.append(
@@ -126,7 +127,7 @@ def _tensors(model: nn.Module) -> dict[str, Tensor]:
 def _conv_shapes(net: nn.Module, example: Tensor) -> dict[str, tuple[nn.Conv2d, torch.Size, int]]:
     """Each plain conv that is called once, with the shape of its input and its output's size."""
     calls = defaultdict(list)
-    convs: dict[nn.Module, str] = {
+    convs: dict[nn.Conv2d, str] = {
         module: name
         for name, module in net.named_modules()
         if name
@@ -135,7 +136,7 @@ def _conv_shapes(net: nn.Module, example: Tensor) -> dict[str, tuple[nn.Conv2d, 
         and not (module._forward_hooks or module._forward_pre_hooks)
     }
 
-    def note(conv: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    def note(conv: nn.Conv2d, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         calls[convs[conv]].append((conv, inputs[0].shape[1:], output[0].numel()))
 
     hooks = [conv.register_forward_hook(note) for conv in convs]

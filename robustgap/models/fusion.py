@@ -30,14 +30,20 @@ class _Tracer(fx.Tracer):
 
 
 @torch.no_grad()  # a TorchScript copy would otherwise stay tied to the original
-def duplicate(model: nn.Module) -> nn.Module:
-    """A deep copy, even of a model that holds computed tensors, which `deepcopy` refuses."""
+def duplicate(model: nn.Module, share: bool = False) -> nn.Module:
+    """A deep copy, even of a model that holds computed tensors, which `deepcopy` refuses.
+
+    With `share` its parameters use the model's memory: replace them, but never write to them.
+    """
     computed = {
         id(value): value.detach().clone()
         for module in model.modules()
         for value in vars(module).values()
         if isinstance(value, Tensor) and not value.is_leaf
     }
+    if share:
+        plain = (p for p in model.parameters() if type(p) is nn.Parameter)
+        computed |= {id(p): nn.Parameter(p.detach(), p.requires_grad) for p in plain}
     return copy.deepcopy(model, computed)
 
 
@@ -87,7 +93,7 @@ def fuse(model: nn.Module, x: Tensor) -> nn.Module:
     for name, module in model.named_modules():
         if isinstance(module, LAYERS) and not isinstance(module.weight, nn.Parameter):
             raise Unfusable(f"the weight of '{name}' is computed, not stored")
-    fused = duplicate(model).requires_grad_(False)
+    fused = duplicate(model, share=True).requires_grad_(False)
     in_use = _batch_norms_in_use(fused, x)
     for names in _pairs(fused) if in_use else []:
         layer, bn = map(fused.get_submodule, names)

@@ -1,17 +1,22 @@
-"""What trainings will cost in time and disk, worked out without torch."""
+"""What runs will cost, from counts of operations. The built-in models need no torch for it."""
 
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from robustgap.config.recipe import Recipe
-from robustgap.data.availability import known_size
+from robustgap.config.component import Component
+from robustgap.config.measuring import Measuring
+from robustgap.config.recipe import TEST_SELECTION_SIZE, Recipe
+from robustgap.data.sizes import Sizes, sizes
 
 GPU_FLOP_PER_SECOND = 1e14  # assumed
 # Measured on one core, as docs/performance.md describes.
 CORE_FLOP_PER_SECOND = 4.4e10
 CORE_SECONDS_A_PASS = 2e-3  # of one batch, whatever its size: this rules tiny models
+# Assumed, until `calibrate` has measured a job's memory.
+CUDA_PROCESS_BYTES, CPU_PROCESS_BYTES = 2.5e9, 0.8e9
+FLOP_AN_ACTIVATION_BYTE = 200
 
 
 @dataclass(frozen=True)
@@ -31,17 +36,40 @@ SIZES: dict[tuple[str, int | None, int | None, tuple[int, ...]], Size] = {
     ("tiny_cnn", 2, 16, (1, 8, 8)): Size(8.35e4, 5.08e3),
     ("tiny_resnet", 2, 16, (1, 8, 8)): Size(1.57e5, 7.42e3),
     ("tiny_preact", 2, 16, (1, 8, 8)): Size(1.57e5, 7.42e3),
+    ("tiny_cnn", 4, 16, (3, 32, 32)): Size(2.60e6, 7.09e4),
+    ("tiny_resnet", 4, 16, (3, 32, 32)): Size(6.27e6, 1.57e5),
+    ("tiny_preact", 4, 16, (3, 32, 32)): Size(6.27e6, 1.57e5),
 }
+_counted: dict[str, Size | None] = {}
 # The forward passes in each method's loss, and those that its attack adds to its steps.
 FORWARDS = {"trades": (2, 1), "mart": (2, 0)}
 
 
 def size(recipe: Recipe) -> Size | None:
-    model, known = recipe.model, known_size(recipe.dataset)
-    if known is None or not model.built_in:
-        return None
-    name = model.target.rpartition(".")[2]
-    return SIZES.get((name, model.params.get("depth"), model.params.get("width"), known[1]))
+    """None for a model that is not in the table, unless `count` has seen it."""
+    model, shape = recipe.model, sizes(recipe.dataset).shape
+    key = model.identity()["function"], model.params.get("depth"), model.params.get("width"), shape
+    return (SIZES.get(key) if model.built_in else None) or _counted.get(_kind(recipe))
+
+
+def count(recipe: Recipe) -> None:
+    """Find the size of a model that the table lacks. This imports torch, and the model's file."""
+    if size(recipe) or _kind(recipe) in _counted:
+        return
+    import torch
+    from torch.utils.flop_counter import FlopCounterMode
+
+    from robustgap import models
+
+    known = sizes(recipe.dataset)
+    try:
+        net = models.build(recipe.model, known.shape, known.classes).eval()
+        with FlopCounterMode(display=False) as counter:
+            net(torch.zeros(2, *known.shape))
+        found = Size(counter.get_total_flops() / 2, sum(p.numel() for p in net.parameters()))
+    except Exception:  # anyone's model may need a GPU, or a file that only the nodes have
+        found = None
+    _counted[_kind(recipe)] = found
 
 
 def passes(recipe: Recipe) -> int:
@@ -54,10 +82,38 @@ def passes(recipe: Recipe) -> int:
     return attack + 3 * loss * (2 if recipe.optimizer.rho else 1)
 
 
+def validation_images(recipe: Recipe) -> int:
+    known = sizes(recipe.dataset)
+    return known.val if recipe.selection.split == "val" else min(known.test, TEST_SELECTION_SIZE)
+
+
+def measure_passes(measure: Component, measuring: Measuring, recipe: Recipe, known: Sizes) -> float:
+    """About how many forward passes of one image a measure takes, when it follows `errors`."""
+    examples = min(measuring.sampling.examples, known.train)
+    few, given = min(measuring.sampling.few_examples, examples), measure.params
+    attack, draws = 2 * measuring.attack.steps + 1, given.get("draws", 10)
+    tested = min(given.get("examples") or measuring.sampling.few_examples, known.test)
+    sigmas = 7  # of a search's ten, since a draw stops once its answer is certain
+    return 1 + {
+        "errors": (known.train + known.test) * (attack + 3),
+        "clean_errors": known.train + known.test,
+        "gap_autoattack": 2 * tested * 3000,
+        "local_dispersion": tested * draws * 2 * (recipe.attack or measuring.attack).steps,
+        "boundary_thickness": few * (2 * given.get("steps", 10) + 2 + given.get("points", 128)),
+        "average_flat": few * draws * attack,
+        "w_grad_norm": few * 30,  # one image at a time
+        **dict.fromkeys(("pacbayes_flat", "pacbayes_mag_flat"), few * draws * sigmas),
+        **dict.fromkeys(("kl_divergence", "local_lip"), examples * attack),
+        **dict.fromkeys(("estimated_sharpness", "estimated_inv_sharpness"), examples * 4),
+        **dict.fromkeys(("num_params", "path_norm", "euclid_init_norm"), 0),
+        **dict.fromkeys(("log_prod_of_spec", "log_prod_of_fro"), 0),
+    }.get(measure.identity()["function"], examples)
+
+
 def flop(recipe: Recipe) -> float | None:
     """Of the training steps. Extra data takes the place of other images, so it adds none."""
-    model, known = size(recipe), known_size(recipe.dataset)
-    return model.flop * passes(recipe) * known[0] * recipe.epochs if model and known else None
+    model, images = size(recipe), sizes(recipe.dataset).train * recipe.epochs
+    return model.flop * passes(recipe) * images if model else None
 
 
 def disk(recipe: Recipe) -> float | None:
@@ -66,18 +122,39 @@ def disk(recipe: Recipe) -> float | None:
     return 4 * model.parameters * (3 + len(recipe.keep_epochs or ())) if model else None
 
 
+def state_bytes(recipe: Recipe) -> float | None:
+    """Of the weights and the optimizer's state, which a run resumes from."""
+    model = size(recipe)
+    return (
+        4 * model.parameters * (3 if recipe.optimizer.algorithm == "adam" else 2) if model else None
+    )
+
+
+def host_bytes(recipe: Recipe, eval_batch_size: int, on_cpu: bool) -> float | None:
+    """Of one run: torch itself, checkpoints on their way to disk and, on a CPU, activations."""
+    model, state = size(recipe), state_bytes(recipe)
+    if model is None or state is None:
+        return None
+    if not on_cpu:
+        return CUDA_PROCESS_BYTES + 5 * state
+    images = max(recipe.batch_size, eval_batch_size)
+    return CPU_PROCESS_BYTES + 7 * state + images * model.flop / FLOP_AN_ACTIVATION_BYTE
+
+
 @dataclass(frozen=True)
 class Time:
     seconds: float
     basis: dict[str, int]  # trainings, by where their figure comes from
+    each: list[tuple[float, str]] = field(default_factory=list, compare=False)  # with that source
 
 
 def core_seconds(recipe: Recipe) -> float | None:
     """Of the whole training on one CPU core."""
-    operations, known = flop(recipe), known_size(recipe.dataset)
-    if operations is None or known is None:
+    if (operations := flop(recipe)) is None:
         return None
-    calls = passes(recipe) * math.ceil(known[0] / recipe.batch_size) * recipe.epochs
+    calls = (
+        passes(recipe) * math.ceil(sizes(recipe.dataset).train / recipe.batch_size) * recipe.epochs
+    )
     return operations / CORE_FLOP_PER_SECOND + calls * CORE_SECONDS_A_PASS
 
 
@@ -93,24 +170,20 @@ def time_left(
         if operations := flop(recipe):
             spent["flop"] += seconds
             done["flop"] += operations
-    total, basis = 0.0, Counter[str]()
+    each = []
     for recipe, epochs in left:
         kind, operations = _kind(recipe), (flop(recipe) or 0) * epochs / recipe.epochs
         if kind in done:
-            total += passes(recipe) * epochs * spent[kind] / done[kind]
-            basis["same model"] += 1
+            each.append((passes(recipe) * epochs * spent[kind] / done[kind], "same model"))
         elif flop(recipe) is None:
-            basis["unknown"] += 1
+            each.append((0.0, "unknown"))
         elif "flop" in done:
-            total += operations * spent["flop"] / done["flop"]
-            basis["other models"] += 1
+            each.append((operations * spent["flop"] / done["flop"], "other models"))
         elif on_cpu:
-            total += (core_seconds(recipe) or 0) * epochs / recipe.epochs
-            basis["measured"] += 1
+            each.append(((core_seconds(recipe) or 0) * epochs / recipe.epochs, "measured"))
         else:
-            total += operations / GPU_FLOP_PER_SECOND
-            basis["assumed"] += 1
-    return Time(total, dict(basis))
+            each.append((operations / GPU_FLOP_PER_SECOND, "assumed"))
+    return Time(sum(time for time, _ in each), dict(Counter(basis for _, basis in each)), each)
 
 
 def _kind(recipe: Recipe) -> str:

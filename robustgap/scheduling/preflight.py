@@ -13,6 +13,10 @@ from robustgap.errors import Refusal
 def check(tasks: Sequence[Task], runtime: Runtime) -> None:
     if missing := missing_data(tasks, runtime):
         raise Refusal("\n".join(missing))
+    check_code(tasks, runtime)
+
+
+def check_code(tasks: Sequence[Task], runtime: Runtime) -> None:
     if runtime.tensorboard and tasks and find_spec("tensorboard") is None:
         raise Refusal("tensorboard=true needs the package: pip install tensorboard")
     component.search(runtime.import_paths)

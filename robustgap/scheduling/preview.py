@@ -1,106 +1,211 @@
 """The dry run: what a study would do and cost. It writes nothing."""
 
+import math
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from robustgap.config import component
 from robustgap.config.analysis import AnalysisSettings
 from robustgap.config.cluster import Local, Slurm
-from robustgap.config.plan import Plan
+from robustgap.config.plan import Plan, Task
 from robustgap.config.runtime import Runtime
-from robustgap.scheduling import estimates, local, preflight, summary
+from robustgap.scheduling import estimates, local, preflight, pricing, summary
 from robustgap.scheduling.slurm import commands, layout, sending, submitting
-from robustgap.scheduling.slurm.ledger import Queue, read_queue
-from robustgap.scheduling.survey import Standing, survey
-from robustgap.store.run import Run
-from robustgap.wording import many
+from robustgap.scheduling.slurm.ledger import read_queue
+from robustgap.scheduling.survey import survey
+from robustgap.store.plans import study_folder
+from robustgap.wording import amount, duration, many
 
 PATIENCE = 3  # seconds; the plan is of use without a cluster too
+FACTORS_SHOWN = 3
 BASES = {
     "same model": "from this study's finished runs of the same model",
     "other models": "from operation counts, at the rate of this study's finished runs",
     "measured": (
-        "at the rates measured on one core of a 2.0 GHz Xeon (for a GPU, give device=cuda)"
+        "at the rates measured on one core of a 2.0 GHz Xeon, which are assumed to hold here "
+        "(for a GPU, give device=cuda)"
     ),
     "assumed": (
         f"from operation counts, at an assumed {estimates.GPU_FLOP_PER_SECOND / 1e12:g} "
         "TFLOP/s on a GPU (not measured; small models and batches reach far less)"
     ),
-    "unknown": "unknown, and left out until one run of their model has finished",
+    "unknown": "unknown, and left out",
 }
+
+
+@dataclass(frozen=True)
+class Preview:
+    record: dict[str, Any]  # for scripts
+    lines: list[str]  # for people
 
 
 def preview(
     plan: Plan, runtime: Runtime, site: Local | Slurm, analysis: AnalysisSettings
-) -> Iterator[str]:
-    on_slurm = isinstance(site, Slurm)
-    queue = read_queue(runtime.out, always_ask=on_slurm, seconds=PATIENCE)
+) -> Preview:
+    queue = read_queue(runtime.out, always_ask=isinstance(site, Slurm), seconds=PATIENCE)
     standings = survey(plan.tasks, runtime.out, queue)
     pending = [task for task, s in zip(plan.tasks, standings, strict=True) if s.stage]
-    untrained = sum(standing.stage == "train" for standing in standings)
-    ids = {task.id for task in pending}
-    yield summary.headline(plan, standings)
-    yield from summary.damaged(standings)
-    yield (
-        f"Left: {many(untrained, 'training')}, and the measures of "
-        f"{many(sum(cell.run_id in ids for cell in plan.cells), 'model')}."
-    )
-    yield _disk(plan, standings)
-    if untrained:
-        on_cpu = runtime.device == "cpu" if on_slurm else local.has_no_gpu(runtime)
-        yield from _compute(plan, standings, runtime.out, on_cpu)
-    yield from preflight.missing_data(pending, runtime) or ["No data is missing."]
+    untrained = {s.id: s.epoch or 0 for s in standings if s.stage == "train"}
+    order, scripts = [task.id for task in local.start_order(pending)], []
     if isinstance(site, Slurm) and pending:
-        yield from _scripts(plan, standings, queue, runtime.out, site, analysis)
-    yield "This was a dry run: nothing was written."
+        limit = site.max_array or commands.DEFAULT_ARRAY_LIMIT
+        if queue.error:
+            scripts = [
+                f"SLURM cannot be asked ({queue.error}), so arrays are split at {limit:,} jobs."
+            ]
+        elif site.max_array is None:
+            limit = commands.array_limit(PATIENCE)
+        batches = layout.lay_out(plan.tasks, standings, queue, site, limit)
+        scripts += _scripts(plan, batches, runtime.out, site, analysis)
+        new = dict.fromkeys(t.id for batch in batches for pack in batch.packs for t in pack)
+        order = [*(run_id for run_id in order if run_id not in new), *new]
+
+    component.search(runtime.import_paths)
+    for task in plan.tasks:
+        estimates.count(task.recipe)
+    price = pricing.price(plan, standings, runtime, site)
+    missing = preflight.missing_data(pending, runtime)
+    ids = set(order)
+    unmeasured = sum(cell.run_id in ids for cell in plan.cells)
+    disk = {task.id: estimates.disk(task.recipe) for task in plan.tasks}
+    record = {
+        "study": plan.name,
+        "trainings": len(plan.tasks),
+        "models": len(plan.cells),
+        "trainings_left": len(untrained),
+        "models_left": unmeasured,
+        "device_hours": price.seconds / 3600,
+        "hours_by_stage": {stage: seconds / 3600 for stage, seconds in price.stages.items()},
+        "hours_by_level": _by_level(plan, pending, price),
+        "calibrated": all(cost.basis not in BASES for cost in price.runs.values()),
+        "basis": dict(Counter(cost.basis for cost in price.runs.values())),
+        "disk_gb": sum(size or 0 for size in disk.values()) / 1e9,
+        "disk_left_gb": sum(disk[run_id] or 0 for run_id in untrained) / 1e9,
+        "resume_writes_gb": sum(_writes(t, untrained, runtime) for t in pending) / 1e9,
+        "memory_gb": _memory(pending, price),
+        "missing_data": missing,
+        "run_ids": order,
+    }
+    lines = [
+        summary.headline(plan, standings),
+        *summary.damaged(standings),
+        f"Left: {many(len(untrained), 'training')}, "
+        f"and the measures of {many(unmeasured, 'model')}.",
+        *_disk_lines(record, list(disk.values()).count(None), runtime),
+    ]
+    if pending:
+        flop = sum(
+            (estimates.flop(t.recipe) or 0) * (1 - untrained[t.id] / t.recipe.epochs)
+            for t in pending
+            if t.id in untrained
+        )
+        lines += [*_compute_lines(record, flop), *_memory_lines(record, site)]
+    lines += [*(missing or ["No data is missing."]), *scripts]
+    return Preview(record, [*lines, "This was a dry run: nothing was written."])
 
 
-def _disk(plan: Plan, standings: Sequence[Standing]) -> str:
-    sizes = [estimates.disk(task.recipe) for task in plan.tasks]
-    if not any(sizes):
-        return "Disk: unknown for these models."
-    whole = sum(size or 0 for size in sizes)
-    left = sum(size or 0 for size, s in zip(sizes, standings, strict=True) if s.stage == "train")
-    text = f"Disk: about {_bytes(whole)} of weights, {_bytes(left)} of it for the trainings left."
-    return f"{text} Unknown for {sizes.count(None):,} more trainings." if None in sizes else text
+def _writes(task: Task, untrained: dict[str, int], runtime: Runtime) -> float:
+    recipe = task.recipe
+    epochs = range(untrained.get(task.id, recipe.epochs) + 1, recipe.epochs + 1)
+    always = {*(recipe.keep_epochs or ()), recipe.epochs}
+    count = sum(epoch % runtime.checkpoint_every == 0 or epoch in always for epoch in epochs)
+    return count * (estimates.state_bytes(recipe) or 0)
 
 
-def _compute(plan: Plan, standings: Sequence[Standing], out: Path, on_cpu: bool) -> Iterator[str]:
-    left, timed = [], []
-    for task, standing in zip(plan.tasks, standings, strict=True):
-        if standing.stage == "train":
-            left.append((task.recipe, task.recipe.epochs - (standing.epoch or 0)))
-        elif standing.state not in ("damaged", "diverged"):
-            result = Run.at(out, task.id).result()
-            timed += [(task.recipe, result.seconds)] if result else []
-    time = estimates.time_left(left, timed, on_cpu)
-    flop = sum((estimates.flop(recipe) or 0) * epochs / recipe.epochs for recipe, epochs in left)
-    if set(time.basis) == {"unknown"}:
-        yield "Compute: unknown for these models, until one run of each has finished."
+def _by_level(
+    plan: Plan, pending: Sequence[Task], price: pricing.Price
+) -> dict[str, dict[str, float]]:
+    """The factors whose levels differ most in cost come first."""
+    hours: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+    for task in pending:
+        for factor in (factor for factor in plan.factors if factor in task.labels):
+            level = "none" if task.labels[factor] is None else str(task.labels[factor])
+            hours[factor][level] += price.runs[task.id].seconds / 3600
+    varied = [(factor, dict(levels)) for factor, levels in hours.items() if len(levels) > 1]
+    return dict(sorted(varied, key=lambda item: min(item[1].values()) - max(item[1].values())))
+
+
+def _memory(pending: Sequence[Task], price: pricing.Price) -> dict[str, dict[str, float]]:
+    """The most that a job or a worker needs, by model."""
+    most: dict[str, dict[str, float]] = defaultdict(dict)
+    for task in pending:
+        for where, size in price.runs[task.id].memory.items():
+            known = most[str(task.labels.get("model"))]
+            known[where] = max(known.get(where, 0), size / 1e9)
+    return dict(most)
+
+
+def _disk_lines(record: dict[str, Any], unknown: int, runtime: Runtime) -> Iterator[str]:
+    if not record["disk_gb"]:
+        yield "Disk: unknown for these models."
         return
-    counted = f" ({flop:.1e} FLOP)" if flop else ""
-    yield f"Compute: about {_duration(time.seconds)} for one worker{counted}, without the measures."
-    yield from (f"  {many(n, 'training')}: {BASES[basis]}." for basis, n in time.basis.items())
+    whole, left = (amount(record[key] * 1e9) for key in ("disk_gb", "disk_left_gb"))
+    more = f" Unknown for {unknown:,} more trainings." if unknown else ""
+    yield f"Disk: about {whole} of weights, {left} of it for the trainings left.{more}"
+    if writes := record["resume_writes_gb"]:
+        yield (
+            f"  Resume state: {amount(writes * 1e9)} written in the background, and not kept. "
+            f"checkpoint_every={5 * runtime.checkpoint_every} writes about a fifth of that."
+        )
+
+
+def _compute_lines(record: dict[str, Any], flop: float) -> Iterator[str]:
+    def listed(hours: dict[str, float]) -> str:
+        return ", ".join(f"{name} {duration(3600 * part)}" for name, part in hours.items() if part)
+
+    if set(record["basis"]) == {"unknown"}:
+        yield "Compute: unknown for these models."
+    else:
+        counted = f" ({flop:.1e} FLOP of training)" if flop else ""
+        total = duration(3600 * record["device_hours"])
+        yield f"Compute: about {total}, summed over workers{counted}."
+        yield f"  By stage: {listed(record['hours_by_stage'])}."
+        for factor, levels in list(record["hours_by_level"].items())[:FACTORS_SHOWN]:
+            parts = (f"{duration(3600 * hours)} for {level}" for level, hours in levels.items())
+            yield f"  By {factor}: {', '.join(parts)}."
+        for basis, count in record["basis"].items():
+            yield f"  {many(count, 'training')}: {BASES.get(basis, basis)}."
+    if not record["calibrated"]:
+        yield "  For a measured price, give `robustgap calibrate` the same settings first."
+
+
+def _memory_lines(record: dict[str, Any], site: Local | Slurm) -> Iterator[str]:
+    if not record["memory_gb"]:
+        return
+    how = "" if record["calibrated"] else " (assumed)"
+    for where in "host", "device":
+        parts = [f"{m} {gb[where]:.1f} GB" for m, gb in record["memory_gb"].items() if where in gb]
+        if parts:
+            holder = "job" if isinstance(site, Slurm) else "worker"
+            yield f"{where.capitalize()} memory of a {holder}{how}: {', '.join(parts)}."
+    if isinstance(site, Slurm):
+        unasked = [
+            gb["host"]
+            for model, gb in record["memory_gb"].items()
+            if not any(flag.startswith("mem") for flag, _ in site.request("train", model).flags)
+        ]
+        if unasked:
+            yield (
+                "  The jobs ask for no memory, and sites often grant only 4 GB. "
+                f"Give cluster.mem={math.ceil(1.25 * max(unasked))}G."
+            )
 
 
 def _scripts(
     plan: Plan,
-    standings: Sequence[Standing],
-    queue: Queue,
+    batches: Sequence[layout.Batch],
     out: Path,
     site: Slurm,
     analysis: AnalysisSettings,
 ) -> Iterator[str]:
-    limit = site.max_array or commands.DEFAULT_ARRAY_LIMIT
-    if queue.error:
-        yield f"SLURM cannot be asked ({queue.error}), so arrays are split at {limit:,} jobs."
-    elif site.max_array is None:
-        limit = commands.array_limit(PATIENCE)
-    batches = layout.lay_out(plan.tasks, standings, queue, site, limit)
     if len(batches) == 1:
         yield "There is nothing to submit."
         return
     yield f"Jobs: {sum(len(batch.packs) for batch in batches):,}, in {len(batches):,} submissions."
-    shown = set()
+    shown, code = set(), study_folder(out, plan.name) / "code/SNAPSHOT"
     for number, batch in enumerate(batches, 1):
         batch.id = f"ID{number}"
         yield f"\n{batch.id}: {many(len(batch.packs), batch.stage + ' job')}"
@@ -109,14 +214,4 @@ def _scripts(
             continue
         shown.add((batch.stage, batch.request))
         array = submitting.record(batch, plan, analysis)
-        yield sending.script(batch, array.name, array.folder(out), site)
-
-
-def _bytes(count: float) -> str:
-    return f"{count / 1e9:,.0f} GB" if count >= 1e10 else f"{count / 1e6:,.0f} MB"
-
-
-def _duration(seconds: float) -> str:
-    if seconds >= 7200:
-        return f"{seconds / 3600:,.0f} hours"
-    return f"{seconds / 60:.0f} min" if seconds >= 120 else f"{max(seconds, 1):.0f} s"
+        yield sending.script(batch, array.name, array.folder(out), site, code)

@@ -1,8 +1,10 @@
-"""How far a task has come, read from its run folder alone."""
+"""How far a task has come, as its run folder alone tells it."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 from robustgap.config.plan import Task
+from robustgap.errors import Refusal
 from robustgap.store import values
 from robustgap.store.run import Result, Run
 
@@ -28,3 +30,12 @@ def run_state(run: Run, task: Task) -> State:
         for checkpoint in task.checkpoints
     )
     return State(result, result.epochs if result else len(run.history()), unmeasured)
+
+
+def record_failure(run: Run, stage: str, cause: str, trace: str) -> None:
+    """For what a run could not record itself, such as a missing GPU or a killed process."""
+    with suppress(Refusal, OSError):
+        run.record()  # a folder of a newer format is not to be touched
+        if not run.busy():
+            with run.locked():
+                run.save_failure(stage, cause, trace)

@@ -21,8 +21,8 @@ ENDINGS = {
     r"TIMEOUT|DUE TO TIME LIMIT": "Its job reached the time limit and was not requeued.",
     r"NODE_FAIL|DUE TO NODE FAILURE": "Its job's node failed.",
     r"PREEMPTED|DUE TO PREEMPTION": "Its job was pre-empted, and the site did not requeue it.",
-    r"task 0: Killed": "Its job was killed, perhaps for memory.",
 }
+CANCELLED = r"CANCELLED AT \S+ (\*\*\*|DUE to SIGNAL Terminated)"  # the second from SLURM 25.05
 
 
 @dataclass(frozen=True)
@@ -118,16 +118,20 @@ def ending(job: Job, out: Path) -> str | None:
         if re.search(pattern, f"{state}\n{said}"):
             return cause
     if said is None:
-        return "Its job wrote no log. Can the nodes write to `out`?" if state else None
-    if not state and re.search(r"CANCELLED AT \S+ \*\*\*|Job completed successfully", said):
+        # Once SLURM has forgotten a job, nothing else tells the two causes apart.
+        other = "" if state else " It may also have been cancelled with scancel before it started."
+        return f"Its job wrote no log. Can the nodes write to `out`?{other}"
+    if not state and re.search(f"{CANCELLED}|Job completed successfully", said):
         return None
+    if "task 0: Killed" in said:
+        return "Its job was killed, perhaps for memory."
     return "Its job ended early. The log may say why."
 
 
 def _last_allocation(log: Path) -> str | None:
     try:
         with log.open("rb") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - 4096))
+            file.seek(max(0, file.seek(0, os.SEEK_END) - 2**16))
             return file.read().decode(errors="replace").rpartition("Starting with JobEnv")[2]
     except OSError:
         return None

@@ -47,6 +47,7 @@ def measure_task(task: Task, runtime: Runtime) -> int:
         result = run.result()
         if result is None or result.status == "diverged":
             return 0
+        run.weights(STATE).unlink(missing_ok=True)  # left by a kill just after the result
         recipe = dataclasses.replace(task.recipe, extra_data=None)  # never measured on
         data = cache(partial(_data, run, recipe, runtime, device))
         computed, errors = 0, []

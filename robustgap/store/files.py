@@ -1,11 +1,13 @@
 """Atomic writes, locks, and reads that name a damaged file."""
 
+import fcntl
 import json
 import logging
 import os
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -47,11 +49,15 @@ def exclusive(path: Path, work: str) -> Iterator[None]:
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a temporary path to fill. It becomes `path` only if the block ends normally."""
     path.parent.mkdir(parents=True, exist_ok=True)
+    sweep(path.parent)
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
     try:
-        yield temporary
-        _sync(temporary)
-        os.replace(temporary, path)
+        with temporary.open("wb") as held:
+            with suppress(OSError):  # where files cannot be locked, `sweep` removes none
+                fcntl.flock(held, fcntl.LOCK_EX)
+            yield temporary
+            _sync(temporary)
+            os.replace(temporary, path)
         _sync(path.parent)
     except OSError as error:
         # A failed write() carries no file name, and the user needs one.
@@ -60,6 +66,15 @@ def atomic(path: Path) -> Iterator[Path]:
         raise
     finally:
         temporary.unlink(missing_ok=True)
+
+
+@cache
+def sweep(folder: Path) -> None:
+    """Remove the temporary files of killed commands. One that is being written is locked."""
+    for path in folder.glob(f".*.{'[0-9a-f]' * 8}.tmp"):
+        with suppress(OSError), path.open("r+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            path.unlink()
 
 
 def _sync(path: Path) -> None:

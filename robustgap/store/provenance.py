@@ -9,6 +9,8 @@ from typing import Any
 import robustgap
 from robustgap.config.location import PACKAGE
 
+COMMIT_FILE = "COMMIT"  # in the copy of the package that jobs run
+
 
 @cache
 def provenance() -> dict[str, Any]:
@@ -18,6 +20,8 @@ def provenance() -> dict[str, Any]:
 
 
 def _commit() -> str | None:
+    if (PACKAGE / COMMIT_FILE).exists():
+        return (PACKAGE / COMMIT_FILE).read_text() or None
     # An installed copy may lie inside some other project's repository.
     if not (PACKAGE.parent / ".git").exists():
         return None

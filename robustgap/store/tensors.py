@@ -18,11 +18,19 @@ Tensors = dict[str, torch.Tensor]
 
 def save_tensors(path: Path, tensors: Mapping[str, torch.Tensor], **notes: Any) -> None:
     """Store tensors and, in the same atomic write, `notes` as JSON."""
-    # Copies, since safetensors takes neither channels-last nor shared memory.
-    plain = {
+    write_tensors(path, host_copy(tensors), **notes)
+
+
+def host_copy(tensors: Mapping[str, torch.Tensor]) -> Tensors:
+    """Copies that safetensors takes: it refuses channels-last and shared memory."""
+    return {
         name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
         for name, tensor in tensors.items()
     }
+
+
+def write_tensors(path: Path, plain: Tensors, **notes: Any) -> None:
+    """Like `save_tensors`, for what `host_copy` gave."""
     text = json.dumps(notes)
     # One entry only: safetensors writes several in a random order.
     write_bytes(path, save(plain, {"robustgap": f"{_checksum(plain, text)} {text}"}))

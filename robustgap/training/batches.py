@@ -22,11 +22,16 @@ def epoch_batches(
         # Batch norm cannot train on one image, so the last gets the first for company.
         order = torch.cat([order, order[:1]])
     borrowed = 0 if extra is None else size // 2
+    # All of the epoch's draws come first, so that mapped images can be fetched ahead.
+    own, more = [], []
     for index in order.split(size - borrowed)[: math.ceil(len(train) / size)]:
-        x, y = train.batch(index, aug=recipe.aug, generator=generator)
+        own.append(train.pick(index, recipe.aug, generator))
         if extra is not None:
             count = min(borrowed, len(index))
             drawn = torch.randint(len(extra), (count,), generator=generator, device=device)
-            more_x, more_y = extra.batch(drawn, aug=recipe.aug, generator=generator)
-            x, y = torch.cat([x, more_x]), torch.cat([y, more_y])
-        yield x, y
+            more.append(extra.pick(drawn, recipe.aug, generator))
+    if extra is None:
+        yield from train.read(own)
+        return
+    for (x, y), (more_x, more_y) in zip(train.read(own), extra.read(more), strict=True):
+        yield torch.cat([x, more_x]), torch.cat([y, more_y])

@@ -1,6 +1,6 @@
-"""`compile=true`: torch.compile over both networks and, on a GPU, one CUDA graph for a step.
+"""The modes of a step: eager, one CUDA graph, or torch.compile and, on a GPU, a graph too.
 
-Each is rehearsed before training starts, so a failure costs nothing but the speed. Both serve
+Each means is rehearsed before training starts, so a failure costs nothing but the speed. Both serve
 full batches only; an epoch's short last batch runs eagerly.
 """
 
@@ -15,16 +15,32 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from robustgap import devices
 from robustgap.attacks import Network
+from robustgap.config.recipe import Recipe
+from robustgap.config.runtime import Runtime
+from robustgap.data.loading import Data
 from robustgap.errors import Refusal, one_line
+from robustgap.store import profiles
 from robustgap.training.step import Step
 
 log = logging.getLogger(__name__)
 
 
-def speed_up(step: Step, x: Tensor, y: Tensor) -> dict[str, str]:
+def mode_for(recipe: Recipe, precision: str, data: Data, runtime: Runtime) -> str:
+    timing = None
+    if runtime.compile == "auto":
+        profile = profiles.load(runtime.out, devices.identify(data.train.device))
+        timing = profile.timing(recipe, data.train.shape, precision) if profile else None
+    on_gpu = data.train.device.type == "cuda"
+    return profiles.choose_mode(runtime.compile, on_gpu, timing, recipe, len(data.train))
+
+
+def speed_up(step: Step, x: Tensor, y: Tensor, mode: str = "compiled") -> dict[str, str]:
     """Make `step` quicker on batches like this one. Says of each means if it is on, or why not."""
-    means: dict[str, Callable[[Step, Tensor, Tensor], None]] = {"compile": _compile}
+    means: dict[str, Callable[[Step, Tensor, Tensor], None]] = {}
+    if mode == "compiled":
+        means["compile"] = _compile
     if x.is_cuda:
         means["cuda_graph"] = _capture
     notes = {}

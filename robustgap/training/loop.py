@@ -17,40 +17,44 @@ from robustgap.data.loading import Data
 from robustgap.models.frozen import FrozenCopy
 from robustgap.store.provenance import provenance
 from robustgap.store.run import STATE, Result, Run
-from robustgap.training import board, compiling, monitoring, snapshots
+from robustgap.training import board, compiling, monitoring
 from robustgap.training.batches import epoch_batches
+from robustgap.training.checkpoints import Checkpoints
 from robustgap.training.setup import new_network
 from robustgap.training.step import Step
 
 OnEpoch = Callable[[dict[str, float]], None]
-"""Gets each row of the history once it is safely stored. It may raise, to stop the training."""
+"""Gets each row of the history after its epoch. If it raises, that epoch is stored first."""
 
 log = logging.getLogger(__name__)
 
 
+@devices.cudnn_benchmark(True)
 def train(
     run: Run, recipe: Recipe, labels: Labels, data: Data, runtime: Runtime, on_epoch: OnEpoch
 ) -> Result:
     """Train or resume. The caller holds the run's lock."""
     device = data.train.device
-    torch.backends.cudnn.benchmark = True
     model = new_network(recipe, data)
     record = run.record() or _new_record(recipe, labels, data, model)
     step = Step(model, recipe, record["precision_used"], data.train.batch(slice(0, 2))[0])
-    history = snapshots.restore(run, recipe, model, step.descent)
+    checkpoints = Checkpoints(run, recipe, model, step.descent, runtime.checkpoint_every)
+    history = checkpoints.restore()
     start = {"epoch": len(history), "device": devices.describe(device), **provenance()}
     start["frozen_copy"] = isinstance(step.frozen, FrozenCopy)
     if record["precision_used"] == "bf16" and not devices.has_bfloat16(device):
         log.warning("This run is in bfloat16, which this device only emulates: it will be slow.")
-    if runtime.compile:
-        start |= compiling.speed_up(step, *next(epoch_batches(data.train, data.extra, recipe, 0)))
+    start["mode"] = compiling.mode_for(recipe, record["precision_used"], data, runtime)
+    if start["mode"] != "eager":
+        batch = next(epoch_batches(data.train, data.extra, recipe, 0))
+        start |= compiling.speed_up(step, *batch, start["mode"])
     record["starts"].append(start)
     run.save_record(record)
 
-    with board.scalars(run, history, runtime.tensorboard) as to_board:
+    with board.scalars(run, history, runtime.tensorboard) as to_board, checkpoints:
         for epoch in range(len(history) + 1, recipe.epochs + 1):
             began = time.perf_counter()
-            loss = _train_epoch(step, recipe, data, epoch)
+            loss = train_epoch(step, recipe, data, epoch)
             train_seconds = time.perf_counter() - began
             if not math.isfinite(loss) or not _finite(model):
                 break
@@ -58,7 +62,7 @@ def train(
             row |= monitoring.epoch_errors(model, step.frozen, data, recipe, runtime, epoch)
             row |= {"train_seconds": train_seconds, "seconds": time.perf_counter() - began}
             history.append(row)
-            snapshots.commit(run, recipe, model, step.descent, history)
+            checkpoints.add(history)
             to_board(row)
             on_epoch(row)
 
@@ -77,7 +81,7 @@ def train(
     return result
 
 
-def _train_epoch(
+def train_epoch(
     step: Callable[[Tensor, Tensor, float], Tensor], recipe: Recipe, data: Data, epoch: int
 ) -> float:
     """The mean loss. Reading it is the epoch's one wait for the device."""

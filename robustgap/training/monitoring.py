@@ -7,15 +7,13 @@ from torch import nn
 
 from robustgap import attacks
 from robustgap.config.identity import derive_seed
-from robustgap.config.recipe import Recipe
+from robustgap.config.recipe import TEST_SELECTION_SIZE, Recipe
 from robustgap.config.runtime import Runtime
 from robustgap.data.images import Images
 from robustgap.data.loading import Data
 from robustgap.devices import exact_float32
 from robustgap.models.frozen import Quick
 from robustgap.store.run import History
-
-TEST_SELECTION_SIZE = 1024
 
 
 def epoch_errors(
@@ -31,7 +29,7 @@ def epoch_errors(
     for name, chosen in splits.items():
         errors = math.nan, math.nan
         if chosen is not None and len(chosen):
-            errors = _errors(model, frozen, chosen, recipe, runtime.eval_batch_size)
+            errors = split_errors(model, frozen, chosen, recipe, runtime.eval_batch_size)
         row[f"{name}_error"], row[f"{name}_robust_error"] = errors
     return row
 
@@ -41,7 +39,7 @@ def selection_images(data: Data, recipe: Recipe) -> Images:
 
 
 @torch.no_grad()
-def _errors(
+def split_errors(
     model: nn.Module, frozen: Quick, images: Images, recipe: Recipe, batch_size: int
 ) -> tuple[float, float]:
     attack, device = recipe.selection.attack, images.device

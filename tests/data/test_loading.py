@@ -12,8 +12,9 @@ from helpers import ROOT
 
 from robustgap.config.recipe import Dataset, ExtraData
 from robustgap.data import digits
-from robustgap.data.availability import known_size, missing
+from robustgap.data.availability import missing
 from robustgap.data.preparing import prepare
+from robustgap.data.sizes import Sizes, sizes
 from robustgap.errors import Refusal
 
 DIGITS = {"train_size": 512, "val_size": 128, "test_size": 645}
@@ -69,10 +70,9 @@ def test_splits_depend_on_the_split_seed_and_sizes_alone(tmp_path):
 def test_default_sizes_are_known_without_reading(tmp_path):
     data = loaded(tmp_path, "digits", val_size=None)
     assert (len(data.train), len(data.val), len(data.test)) == (1037, 115, 645)
-    assert known_size(Dataset("digits")) == (1037, (1, 8, 8))
-    assert known_size(Dataset("cifar10")) == (50_000 - 1024, (3, 32, 32))
-    assert known_size(Dataset("reduced_imagenet", train_size=9)) == (9, (3, 64, 64))
-    assert known_size(Dataset("npz", "any.npz")) is None
+    assert sizes(Dataset("digits")) == Sizes(1037, 115, 645, (1, 8, 8), 10)
+    assert sizes(Dataset("cifar10", limit=20_000)) == Sizes(20_000, 1024, 10_000, (3, 32, 32), 10)
+    assert sizes(Dataset("reduced_imagenet", train_size=9)).shape == (3, 64, 64)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,9 @@ import os
 import re
 import subprocess
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 
 from robustgap.errors import Refusal
 
@@ -35,9 +37,11 @@ class Entry:
         return self.state not in ENDED
 
 
-def call(*command: str, seconds: float = 30) -> str:
+def call(*command: str, seconds: float = 30, cluster: str | None = None) -> str:
+    """`cluster` is None for the cluster that this machine belongs to."""
     # A profile's SQUEUE_PARTITION and the like would hide jobs, which would then be sent twice.
-    env = {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SCANCEL_"))}
+    hidden = "SQUEUE_", "SCANCEL_", "SLURM_CLUSTERS"
+    env = {k: v for k, v in os.environ.items() if not k.startswith(hidden)} | addressing(cluster)
     try:
         done = subprocess.run(
             command, env=env, capture_output=True, text=True, errors="replace", timeout=seconds
@@ -52,13 +56,36 @@ def call(*command: str, seconds: float = 30) -> str:
     return done.stdout
 
 
-def squeue(users: Collection[int], seconds: float = 30) -> list[Entry]:
+def addressing(cluster: str | None) -> dict[str, str]:
+    return {"SLURM_CLUSTERS": cluster} if cluster else {}
+
+
+@cache
+def chosen_cluster() -> str | None:
+    """Where new jobs go: the cluster that SLURM_CLUSTERS names, unless it is this machine's own."""
+    name = os.environ.get("SLURM_CLUSTERS", "").strip()
+    if not name:
+        return None
+    if "," in name or name == "all":
+        raise Refusal(
+            f"SLURM_CLUSTERS={name} names several clusters, and a study's jobs must wait for one "
+            "another on one. Set it to one name, or unset it."
+        )
+    with suppress(Unreachable):  # addressing a cluster by name needs accounting
+        own = re.findall(r"ClusterName\s*=\s*(\S+)", call("scontrol", "show", "config", seconds=10))
+        if own == [name.lower()]:
+            return None
+    return name
+
+
+def squeue(users: Collection[int], seconds: float = 30, cluster: str | None = None) -> list[Entry]:
     """The users' jobs, with those that ended in the last few minutes."""
     text = call(
         *("squeue", "--noheader", "--all", "--array", "--states=all"),
         f"--user={','.join(map(str, sorted(users)))}",
         "--format=%F|%K|%T|%U|%r|%j",
         seconds=seconds,
+        cluster=cluster,
     )
     lines = re.findall(r"^(\d+)\|([^|]*)\|(\w+)\|(\d+)\|([^|]*)\|(.*)$", text, re.MULTILINE)
     return [
@@ -70,7 +97,7 @@ def squeue(users: Collection[int], seconds: float = 30) -> list[Entry]:
 def array_limit(seconds: float = 30) -> int:
     """The most jobs that the site takes in one array."""
     try:
-        config = call("scontrol", "show", "config", seconds=seconds)
+        config = call("scontrol", "show", "config", seconds=seconds, cluster=chosen_cluster())
     except Unreachable:
         return DEFAULT_ARRAY_LIMIT
     limits = re.findall(r"(?:MaxArraySize\s*=\s*|max_array_tasks=)(\d+)", config)

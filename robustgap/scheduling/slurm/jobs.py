@@ -1,12 +1,10 @@
 """What runs on the nodes."""
 
-import dataclasses
 import os
 import signal
 import time
-import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,45 +14,13 @@ from robustgap.config.analysis import AnalysisSettings
 from robustgap.config.plan import Plan, Task, describe
 from robustgap.config.runtime import Runtime
 from robustgap.errors import Refusal, one_line
+from robustgap.scheduling import pool, worker
 from robustgap.scheduling.display import epoch_line
 from robustgap.scheduling.slurm import commands
-from robustgap.scheduling.state import run_state
+from robustgap.scheduling.slurm.snapshot import Snapshot
+from robustgap.scheduling.state import record_failure, run_state
 from robustgap.store.files import read_json, write_json
 from robustgap.store.run import Run
-
-
-class OutOfTime(BaseException):
-    """Not an Exception, so that no run records it as its failure."""
-
-
-class Clock:
-    """After SLURM's warning, stops the work at the next safe point, or in time anyway.
-
-    SIGTERM stays ignored: a job that ended itself on it would not be requeued after pre-emption.
-    """
-
-    def __init__(self, warning_seconds: int) -> None:
-        self.warned = False
-        self.grace = warning_seconds * 2 / 3
-
-    def check(self, *_: object) -> None:
-        if self.warned:
-            raise OutOfTime
-
-    @contextmanager
-    def listening(self) -> Iterator[None]:
-        signal.signal(signal.SIGALRM, self.check)
-        signal.signal(signal.SIGUSR2, self._warn)
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGUSR2, signal.SIG_IGN)
-            signal.setitimer(signal.ITIMER_REAL, 0)
-
-    def _warn(self, *_: object) -> None:
-        if not self.warned:
-            self.warned = True
-            signal.setitimer(signal.ITIMER_REAL, self.grace)
 
 
 @dataclass(frozen=True)
@@ -66,30 +32,47 @@ class Work:
     runtime: Runtime
     warning_seconds: int
     max_stalls: int
+    at_once: int = 1
+    code: Snapshot | None = None
 
     def __call__(self) -> None:
-        clock, before, failures = Clock(self.warning_seconds), self._progress(), 0
-        try:
-            with clock.listening():
-                for task in sorted(self.tasks, key=lambda task: self._run(task).busy()):
-                    failures += not self._attempt(task, clock)
-        except OutOfTime:
+        runtime = self.code.enter(self.runtime) if self.code else self.runtime
+        slots = pool.share(runtime, [runtime.device] * self.at_once, cores())
+        workers = pool.Pool(slots, (self.stage,), self.warning_seconds)
+        before, due, failures = self._progress(), [], 0
+        for task in sorted(self.tasks, key=lambda task: self._run(task).busy()):
+            try:
+                due += [task] * self._due(task)
+            except (Refusal, OSError) as error:
+                print(f"{task.id}: {error}", flush=True)
+                failures += 1
+        with closing(workers.run(due)) as events:
+            failures += self._follow(events, due)
+        if workers.out_of_time:
             self._requeue(progressed=self._progress() != before)
         if failures:
             raise SystemExit(f"{failures} of this job's {len(self.tasks)} runs failed.")
 
-    def _attempt(self, task: Task, clock: Clock) -> bool:
+    def _follow(self, events: Iterator[pool.Event], due: list[Task]) -> int:
+        """Log the work, and return how many runs failed."""
+        left, failures = {task.id: task for task in due}, 0
         try:
-            if self._due(task):
-                clock.check()
-                print(f"{self.stage} {task.id}: {describe(task.labels)}", flush=True)
-                self._do(task, clock)
-        except Exception as error:
-            trace = traceback.format_exc()
-            print(f"{task.id}: {error if isinstance(error, Refusal) else trace}", flush=True)
-            self._record(task, one_line(error), trace)
-            return False
-        return True
+            for kind, _, task, content in events:
+                if kind == "started":
+                    print(f"{self.stage} {task.id}: {describe(task.labels)}", flush=True)
+                elif kind == "epoch":
+                    print(f"{task.id} {epoch_line(content, task.recipe.epochs)}", flush=True)
+                elif kind in ("done", "failed"):
+                    outcome = content if kind == "failed" else f"{content:.1f} s"
+                    print(f"{task.id} {kind}: {outcome}", flush=True)
+                    failures += kind == "failed"
+                    del left[task.id]
+        except Refusal as error:  # no worker can start, as without a GPU
+            print(error, flush=True)
+            for task in left.values():
+                record_failure(self._run(task), self.stage, one_line(error), str(error))
+            failures += len(left)
+        return failures
 
     def _due(self, task: Task) -> bool:
         state = run_state(self._run(task), task)
@@ -98,23 +81,6 @@ class Work:
         if state.result is None:
             print(f"{task.id} is not trained, so there is nothing to measure.", flush=True)
         return state.result is not None and state.pending
-
-    def _do(self, task: Task, clock: Clock) -> None:
-        parent = task.parent and Run.at(self.runtime.out, task.parent)
-        if parent and parent.result() is None:
-            raise Refusal(f"It needs run {parent.id}, whose training did not end.")
-        from robustgap.scheduling import work  # imports torch
-
-        def on_epoch(row: dict[str, float]) -> None:
-            print(epoch_line(row, task.recipe.epochs), flush=True)
-            if row["epoch"] < task.recipe.epochs:
-                clock.check()
-
-        runtime = dataclasses.replace(self.runtime, threads=self.runtime.threads or _cpus())
-        if self.stage == "train":
-            work.train_task(task, runtime, on_epoch)
-        else:
-            work.measure_task(task, runtime)
 
     def _requeue(self, progressed: bool) -> None:
         job = submitit.JobEnvironment()
@@ -127,7 +93,7 @@ class Work:
             for task in self.tasks:
                 with suppress(Refusal, OSError):
                     if self._due(task):
-                        self._record(task, cause, cause)
+                        record_failure(self._run(task), self.stage, cause, cause)
             raise SystemExit(cause)
         raise SystemExit(_back_to_queue(job.job_id))
 
@@ -138,15 +104,6 @@ class Work:
                 state = run_state(self._run(task), task)
                 found.append((state.epoch, state.unmeasured))
         return found
-
-    def _record(self, task: Task, cause: str, trace: str) -> None:
-        """Also what failed before the run was opened, such as a missing GPU."""
-        run = self._run(task)
-        with suppress(Refusal, OSError):
-            run.record()  # a folder of a newer format is not to be touched
-            if not run.busy():
-                with run.locked():
-                    run.save_failure(self.stage, cause, trace)
 
     def _run(self, task: Task) -> Run:
         return Run.at(self.runtime.out, task.id)
@@ -159,13 +116,19 @@ class Report:
     settings: AnalysisSettings
 
     def __call__(self) -> None:
-        signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # it has no part to save and go on from
+        ignore_warnings()
         from robustgap.scheduling.reporting import report_study  # imports pandas
 
         try:
             print(report_study(self.plan, self.out, self.settings))
         except Refusal as error:
             raise SystemExit(f"error: {error}") from None
+
+
+def ignore_warnings() -> None:
+    """For a job that has no part to save and go on from."""
+    for number in worker.WARNINGS:
+        signal.signal(number, signal.SIG_IGN)
 
 
 def _back_to_queue(job_id: str) -> str:
@@ -184,6 +147,6 @@ def _back_to_queue(job_id: str) -> str:
     return "Not requeued. The study's command takes these runs up again."
 
 
-def _cpus() -> int:
+def cores() -> int:
     """Left alone, torch would start a thread for every core of the node."""
     return int(os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("SLURM_CPUS_ON_NODE") or 1)

@@ -123,6 +123,7 @@ def _request(site: Slurm, stage: str, task: Task) -> Request:
 
 
 def _size(task: Task, site: Slurm, least: int) -> int:
+    least = max(least, _request(site, "train", task).runs_per_gpu)
     if site.runs_per_job:
         return max(least, site.runs_per_job)
     flop = estimates.flop(task.recipe)

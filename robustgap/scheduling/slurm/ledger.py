@@ -33,6 +33,7 @@ class Array:
     time: float
     id: str | None = None  # None until SLURM has answered
     cancelled: bool = False
+    cluster: str | None = None  # from SLURM_CLUSTERS; None for the submitting machine's own
 
     @property
     def name(self) -> str:
@@ -102,8 +103,10 @@ def read_queue(out: Path, *, always_ask: bool = False, seconds: float = 30) -> Q
     arrays = sorted(_recorded(out), key=lambda array: array.time)
     if not (arrays or always_ask):
         return Queue([])
+    users, clusters = {os.getuid(), *(a.user for a in arrays)}, {a.cluster for a in arrays if a.id}
+    clusters |= {commands.chosen_cluster()} if always_ask else {a.cluster for a in arrays}
     try:
-        return Queue(arrays, commands.squeue({os.getuid(), *(a.user for a in arrays)}, seconds))
+        return Queue(arrays, [e for one in clusters for e in commands.squeue(users, seconds, one)])
     except commands.Unreachable as error:
         return Queue(arrays, error=str(error))
 

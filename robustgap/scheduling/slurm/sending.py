@@ -11,25 +11,29 @@ from pathlib import Path
 from typing import Any
 
 from submitit import SlurmExecutor
-from submitit.core.utils import FailedJobError, FailedSubmissionError
 from submitit.helpers import clean_env
-from submitit.slurm.slurm import _make_sbatch_string
 
 from robustgap.config.cluster import Slurm
 from robustgap.errors import Refusal
+from robustgap.scheduling.slurm import commands
 from robustgap.scheduling.slurm.layout import Batch
 
 
 def send(
-    batch: Batch, bodies: Sequence[Callable[[], None]], name: str, folder: Path, site: Slurm
+    batch: Batch,
+    bodies: Sequence[Callable[[], None]],
+    name: str,
+    folder: Path,
+    site: Slurm,
+    code: Path,
 ) -> str:
-    """Queue the array and return its id."""
+    """Queue the array and return its id. Its jobs import robustgap from the folder `code`."""
     executor = SlurmExecutor(folder)
-    executor.update_parameters(**_parameters(batch, name, site))
+    executor.update_parameters(**_parameters(batch, name, site, code))
     try:
         with _own_environment(), _within(site.submit_seconds), redirect_stderr(io.StringIO()):
             return executor.submit_array(bodies)[0].job_id.partition("_")[0]
-    except (FailedJobError, FailedSubmissionError, _Late) as error:
+    except (RuntimeError, _Late) as error:  # Submitit has no public name for its errors
         if isinstance(error, _Late) or isinstance(error.__cause__, _Late):
             raise Refusal(
                 f"SLURM did not take the {batch.stage} jobs in {site.submit_seconds} s. If its "
@@ -42,29 +46,55 @@ def send(
         ) from None
 
 
-def script(batch: Batch, name: str, folder: Path, site: Slurm) -> str:
-    """The script that `send` would submit. An executor cannot be made without a cluster."""
-    command = shlex.join([sys.executable, "-u", "-m", "submitit.core._submit", str(folder)])
-    count = len(batch.packs) if len(batch.packs) > 1 else None
-    return _make_sbatch_string(command, folder, map_count=count, **_parameters(batch, name, site))
+def script(batch: Batch, name: str, folder: Path, site: Slurm, code: Path | None = None) -> str:
+    """The script that `send` would submit. Submitit's executor cannot be made without a cluster."""
+    given, count = _parameters(batch, name, site, code or folder), len(batch.packs)
+    log = f"{folder}/{'%A_%a' if count > 1 else '%j'}_%t_log.out"
+    options = {"nodes": 1, "open-mode": "append", "output": log.replace("%t", "0")}
+    options |= given["additional_parameters"]
+    if count > 1:
+        options["array"] = f"0-{count - 1}%{min(count, given['array_parallelism'])}"
+    srun = ["srun", "--unbuffered", "--output", log, *given["srun_args"]]
+    lines = [
+        "#!/bin/bash",
+        *(
+            f"#SBATCH --{key}" + ("" if value is True else f"={shlex.quote(str(value))}")
+            for key, value in sorted(options.items())
+        ),
+        *given["setup"],
+        "export SUBMITIT_EXECUTOR=slurm",
+        shlex.join([*srun, sys.executable, "-u", "-m", "submitit.core._submit", str(folder)]),
+    ]
+    return "\n".join(lines)
 
 
-def _parameters(batch: Batch, name: str, site: Slurm) -> dict[str, Any]:
+def _parameters(batch: Batch, name: str, site: Slurm, code: Path) -> dict[str, Any]:
     request, dependency = batch.request, batch.dependency()
-    switches = {"requeue": True, "hold": site.hold, "kill-on-invalid-dep": dependency and "yes"}
-    return {
-        "job_name": name,
+    options = {
+        "job-name": name,
         "time": request.minutes,
-        "cpus_per_task": request.cpus,
-        "setup": list(request.setup) or None,
+        "cpus-per-task": request.cpus,
         "dependency": dependency,
-        "array_parallelism": site.parallel or len(batch.packs),
-        "signal_delay_s": site.warning_seconds,
-        "stderr_to_stdout": True,
+        "kill-on-invalid-dep": dependency and "yes",
+        "signal": f"USR2@{site.warning_seconds}",
+        "requeue": True,
+        "hold": site.hold,
+    }
+    own = [
+        "unset SLURM_CLUSTERS",  # srun belongs to the cluster that the job runs on
+        # PYTHONSAFEPATH keeps a checkout in the working folder from hiding the snapshot.
+        f"export PYTHONSAFEPATH=1 PYTHONPATH={shlex.quote(str(code))}${{PYTHONPATH:+:$PYTHONPATH}}",
+    ]
+    return {
+        "time": None,
         "wckey": None,
+        "setup": [*request.setup, *own],
+        "array_parallelism": site.parallel or len(batch.packs),
+        "stderr_to_stdout": True,
         # Some releases of srun do not inherit the job's CPUs.
         "srun_args": ["--ntasks=1", *([f"--cpus-per-task={request.cpus}"] if request.cpus else [])],
-        "additional_parameters": {k: v for k, v in switches.items() if v} | dict(request.flags),
+        "additional_parameters": {k: v for k, v in options.items() if v} | dict(request.flags),
+        "job_name": None,
     }
 
 
@@ -72,6 +102,7 @@ def _parameters(batch: Batch, name: str, site: Slurm) -> dict[str, Any]:
 def _own_environment() -> Iterator[None]:
     """Submitted from inside a job, the new jobs must not inherit its allocation."""
     kept = {key: value for key, value in os.environ.items() if key.startswith("SLURM_CONF")}
+    kept |= commands.addressing(commands.chosen_cluster())
     with clean_env():
         os.environ.update(kept)
         yield

@@ -11,18 +11,18 @@ from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 from robustgap.config.analysis import AnalysisSettings
-from robustgap.config.cluster import Slurm
+from robustgap.config.cluster import Request, Slurm
 from robustgap.config.identity import fingerprint
 from robustgap.config.plan import Plan
 from robustgap.config.runtime import Runtime
 from robustgap.errors import Refusal
 from robustgap.scheduling import preflight, summary
-from robustgap.scheduling.slurm import commands, jobs, sending
+from robustgap.scheduling.slurm import commands, jobs, sending, snapshot
 from robustgap.scheduling.slurm.layout import Batch, lay_out
 from robustgap.scheduling.slurm.ledger import Array, Job, Queue, has_submitted, read_queue, wanted
 from robustgap.scheduling.survey import Standing, survey
-from robustgap.store.files import exclusive
-from robustgap.store.plans import save_plan
+from robustgap.store.files import exclusive, sweep
+from robustgap.store.plans import save_plan, study_folder
 from robustgap.wording import many
 
 LEAVING_SECONDS = 60
@@ -31,10 +31,7 @@ LEAVING_SECONDS = 60
 def submit(plan: Plan, runtime: Runtime, site: Slurm, analysis: AnalysisSettings) -> bool:
     """Queue what is neither done nor queued. False if there is no job for a report to wait for."""
     out = runtime.out
-    if not (shutil.which("sbatch") and shutil.which("srun")):
-        raise Refusal("There is no sbatch on this machine. Use a login node, or cluster=local.")
-    if "%" in str(out) or "\\" in str(out):
-        raise Refusal(f"SLURM reads % and \\ in a log's path as patterns. Choose another out={out}")
+    check_machine(out)
     with _one_submitter(out):
         queue = read_queue(out, always_ask=True)
         if queue.error:
@@ -42,6 +39,15 @@ def submit(plan: Plan, runtime: Runtime, site: Slurm, analysis: AnalysisSettings
                 f"SLURM cannot be asked: {queue.error}.\nNothing was submitted, since the runs "
                 "may be queued already. Run this again when squeue works."
             )
+        work = [j for t in plan.tasks for s in ("train", "measure") for j in queue.live(t.id, s)]
+        for elsewhere in {job.array.cluster for job in work} - {commands.chosen_cluster()}:
+            remedy = f"Set SLURM_CLUSTERS={elsewhere}" if elsewhere else "Unset SLURM_CLUSTERS"
+            raise Refusal(
+                f"Runs of this study are queued on another cluster, and a job cannot wait for "
+                f"one there. {remedy}, or end them first with cancel=true."
+            )
+        for folder in study_folder(out, plan.name).glob("jobs/*/"):
+            sweep(folder)
         standings = survey(plan.tasks, out, queue)
         limit = site.max_array or commands.array_limit()
         batches = lay_out(plan.tasks, standings, queue, site, limit)
@@ -51,7 +57,6 @@ def submit(plan: Plan, runtime: Runtime, site: Slurm, analysis: AnalysisSettings
 
         reports = [j for j in queue.of_study(plan.name) if j.live and j.array.stage == "report"]
         digest = _report_digest(plan, analysis)
-        work = [j for t in plan.tasks for s in ("train", "measure") for j in queue.live(t.id, s)]
         newest = max((job.array.time for job in work), default=0)
         if not tasks and any(
             digest in job.array.gives["report"] and job.array.time >= newest for job in reports
@@ -66,6 +71,20 @@ def submit(plan: Plan, runtime: Runtime, site: Slurm, analysis: AnalysisSettings
         save_plan(out, plan)  # only now, so that a refused grid does not replace the last one
         _cancel(reports, out)  # they would report on an earlier plan, or too soon
         return awaited
+
+
+def check_machine(out: Path) -> None:
+    if not (shutil.which("sbatch") and shutil.which("srun")):
+        raise Refusal("There is no sbatch on this machine. Use a login node, or cluster=local.")
+    if "%" in str(out) or "\\" in str(out):
+        raise Refusal(f"SLURM reads % and \\ in a log's path as patterns. Choose another out={out}")
+    if ":" in str(out):
+        raise Refusal(f"Jobs find their code by PYTHONPATH, which cannot hold the ':' of out={out}")
+
+
+def on_node(runtime: Runtime, request: Request) -> Runtime:
+    """Left at auto, a job whose GPU is broken would train on the CPU for weeks."""
+    return dataclasses.replace(runtime, device="cuda") if request.has_gpu else runtime
 
 
 def cancel(study: str, out: Path) -> str:
@@ -89,11 +108,12 @@ def cancel(study: str, out: Path) -> str:
 
 
 def _cancel(live: Sequence[Job], out: Path) -> None:
-    arrays = {job.array_id: job.array for job in live}
-    if arrays:
+    arrays = {job.array.key: job for job in live}.values()
+    for cluster in {job.array.cluster for job in arrays}:
         # The newest first, or the end of a training would start the jobs that wait for it.
-        commands.call("scancel", "--quiet", *sorted(arrays, key=int, reverse=True), seconds=120)
-    for array in arrays.values():
+        ids = sorted((j.array_id for j in arrays if j.array.cluster == cluster), key=int)[::-1]
+        commands.call("scancel", "--quiet", *ids, seconds=120, cluster=cluster)
+    for array in (job.array for job in arrays):
         dataclasses.replace(array, cancelled=True).save(out)
 
 
@@ -102,6 +122,8 @@ def _send_all(
 ) -> None:
     """All or nothing, so that the next try is free to pack the runs another way."""
     out, keys = runtime.out, set()
+    tasks = [task for batch in batches for pack in batch.packs for task in pack]
+    code = snapshot.take(snapshot.new_folder(out, plan.name), tasks, runtime)
     try:
         for batch in batches:
             array = record(batch, plan, analysis)
@@ -109,11 +131,10 @@ def _send_all(
             keys.add(array.key)
             bodies: list[Callable[[], None]] = [jobs.Report(plan, out, analysis)]
             if batch.stage != "report":
-                # Left at auto, a job whose GPU is broken would train on the CPU for weeks.
-                own = dataclasses.replace(runtime, device="cuda") if batch.request.has_gpu else None
-                settings = own or runtime, site.warning_seconds, site.max_stalls
+                own, at_once = on_node(runtime, batch.request), batch.request.runs_per_gpu
+                settings = own, site.warning_seconds, site.max_stalls, at_once, code
                 bodies = [jobs.Work(batch.stage, pack, *settings) for pack in batch.packs]
-            batch.id = sending.send(batch, bodies, array.name, array.folder(out), site)
+            batch.id = sending.send(batch, bodies, array.name, array.folder(out), site, code.root)
             dataclasses.replace(array, id=batch.id).save(out)
     except BaseException:
         with suppress(Refusal, OSError):
@@ -131,7 +152,8 @@ def record(batch: Batch, plan: Plan, analysis: AnalysisSettings) -> Array:
         gives = {"report": (_report_digest(plan, analysis),)}
     key = f"{time.strftime('%Y%m%d-%H%M%S')}-{batch.stage}-{uuid.uuid4().hex[:8]}"
     packs = tuple(tuple(task.id for task in pack) for pack in batch.packs)
-    return Array(plan.name, key, batch.stage, packs, gives, os.getuid(), time.time())
+    who = os.getuid(), time.time()
+    return Array(plan.name, key, batch.stage, packs, gives, *who, cluster=commands.chosen_cluster())
 
 
 def _report_digest(plan: Plan, analysis: AnalysisSettings) -> str:

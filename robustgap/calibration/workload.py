@@ -1,0 +1,78 @@
+"""A recipe's real work on made-up images of the real shape."""
+
+import dataclasses
+import time
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from robustgap import devices
+from robustgap.config.recipe import Attack, Recipe
+from robustgap.data.images import Images
+from robustgap.data.loading import Data
+from robustgap.data.sizes import Sizes, sizes
+from robustgap.training.setup import new_network
+from robustgap.training.step import Step
+
+# An attack this small costs the same as any other, and leaves results that can be compared.
+TINY_EPS = 1e-6
+
+
+def made_up(known: Sizes, device: torch.device) -> Data:
+    generator = torch.Generator().manual_seed(0)
+
+    def images(count: int) -> Images:
+        x = torch.randint(256, (count, *known.shape), dtype=torch.uint8, generator=generator)
+        return Images(x, torch.randint(known.classes, (count,), generator=generator), device)
+
+    splits = images(known.train), images(known.val), images(known.test)
+    channels = known.shape[0]
+    return Data(
+        *splits, None, known.classes, (0.5,) * channels, (0.25,) * channels, "made up", None
+    )
+
+
+def batches_of(recipe: Recipe, images: int, device: torch.device) -> Data:
+    return made_up(dataclasses.replace(sizes(recipe.dataset), train=images, val=2, test=2), device)
+
+
+def tiny(attack: Attack) -> Attack:
+    return Attack.of(TINY_EPS, attack.steps, norm=attack.norm)
+
+
+def precision_of(recipe: Recipe, model: nn.Module, data: Data) -> str:
+    return devices.choose_precision(recipe.precision, model, data.train.device)
+
+
+def new_step(recipe: Recipe, data: Data, precision: str | None = None) -> Step:
+    model = new_network(recipe, data)
+    recipe = dataclasses.replace(recipe, attack=recipe.attack and tiny(recipe.attack))
+    precision = precision or precision_of(recipe, model, data)
+    return Step(model, recipe, precision, data.train.batch(slice(0, 2))[0])
+
+
+def stepping(step: Step, data: Data, size: int) -> Callable[[], Tensor]:
+    """One step with the fetching of its batch. A rate of 0 keeps the numbers ordinary."""
+    index = torch.arange(size, device=data.train.device)
+    return lambda: step(*data.train.batch(index, step.recipe.aug), 0.0)
+
+
+def seconds(work: Callable[[], object], device: torch.device, least: float = 0) -> float:
+    """Of one call, averaged over calls that take `least` seconds together."""
+    calls, began = 0, time.perf_counter()
+    while True:
+        for _ in range(max(1, calls)):  # a GPU is waited for seldom, as in training
+            work()
+            calls += 1
+        torch.zeros((), device=device).item()
+        if (elapsed := time.perf_counter() - began) >= least:
+            return elapsed / calls
+
+
+def difference(found: list[Tensor], expected: list[Tensor]) -> float:
+    """Relative, over all entries together. NaN if either has one."""
+    ours, theirs = (
+        torch.cat([t.detach().cpu().double().flatten() for t in side]) for side in (found, expected)
+    )
+    return float((ours - theirs).norm() / theirs.norm())

@@ -1,0 +1,129 @@
+"""A worker: a process that trains and measures one run after another, as the pool tells it."""
+
+import ctypes
+import logging
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from multiprocessing import resource_tracker
+from multiprocessing.connection import Connection
+from multiprocessing.context import SpawnContext
+from unittest.mock import patch
+
+from robustgap.config.plan import Task
+from robustgap.config.runtime import Runtime
+from robustgap.errors import Refusal, one_line
+from robustgap.scheduling.state import record_failure
+from robustgap.store.run import Run
+
+# SLURM's warning. Jobs ask for the second, and SUBMITIT_PREEMPT_SIGNAL may choose the first.
+WARNINGS = signal.SIGUSR1, signal.SIGUSR2
+
+
+class OutOfTime(BaseException):
+    """Not an Exception, so that no run records it as its failure."""
+
+
+class Clock:
+    """After SLURM's warning, stops the work at the end of an epoch, or in time anyway."""
+
+    def __init__(self, warning_seconds: int | None) -> None:
+        self.warned, self.grace = False, (warning_seconds or 0) * 2 / 3
+        if warning_seconds:
+            signal.signal(signal.SIGALRM, self.check)
+            for number in WARNINGS:
+                signal.signal(number, self._warn)
+            # A job that ended itself on SIGTERM would not be requeued after pre-emption.
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
+    def check(self, *_: object) -> None:
+        if self.warned:
+            signal.setitimer(signal.ITIMER_REAL, 0)  # the last checkpoint is yet to be written
+            raise OutOfTime
+
+    def _warn(self, *_: object) -> None:
+        if not self.warned:
+            self.warned = True
+            signal.setitimer(signal.ITIMER_REAL, self.grace)
+
+
+def spawning() -> SpawnContext:
+    """CUDA does not survive a fork."""
+    # Workers are ended by a kill. The tracker tidies up after them, and need not say so.
+    with patch.dict(os.environ, PYTHONWARNINGS="ignore"):
+        resource_tracker.ensure_running()
+    return multiprocessing.get_context("spawn")
+
+
+def follow_parent() -> None:
+    """End this process with its parent, however that ends. The parent handles Ctrl-C."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if sys.platform == "linux":  # at once, even while a library holds the interpreter's lock
+        set_parent_death_signal = 1
+        ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
+
+    def watch() -> None:
+        parent = multiprocessing.parent_process()
+        assert parent is not None
+        parent.join()
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def serve(
+    pipe: Connection, runtime: Runtime, stages: Sequence[str], warning_seconds: int | None
+) -> None:
+    follow_parent()
+    clock = Clock(warning_seconds)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # the pool held signals back until now
+    if not warning_seconds:  # the report gathers the flags behind these warnings
+        logging.getLogger("robustgap.measures").setLevel(logging.ERROR)
+
+    def tell(kind: str, content: object = None) -> None:
+        pipe.send((kind, content))
+
+    with suppress(EOFError, ConnectionError):  # the pool is gone
+        try:
+            from robustgap import devices
+
+            devices.activate(runtime)
+            tell("ready")
+            while task := pipe.recv():
+                clock.check()
+                tell(*_attempt(task, runtime, stages, clock, tell))
+        except Refusal as error:
+            tell("refused", str(error))
+        except OutOfTime:
+            tell("stopped")
+
+
+def _attempt(
+    task: Task, runtime: Runtime, stages: Sequence[str], clock: Clock, tell: Callable[..., None]
+) -> tuple[str, object]:
+    from robustgap.scheduling import work
+
+    def on_epoch(row: dict[str, float]) -> None:
+        tell("epoch", row)
+        if row["epoch"] < task.recipe.epochs:
+            clock.check()
+
+    began, stage = time.perf_counter(), stages[0]
+    try:
+        if stage == "train":
+            if task.parent and Run.at(runtime.out, task.parent).result() is None:
+                raise Refusal(f"It needs run {task.parent}, whose training did not end.")
+            work.train_task(task, runtime, on_epoch)
+            tell("trained")
+        if (stage := stages[-1]) == "measure":
+            work.measure_task(task, runtime)
+    except Exception as error:
+        record_failure(Run.at(runtime.out, task.id), stage, one_line(error), traceback.format_exc())
+        return "failed", one_line(error)
+    return "done", time.perf_counter() - began
