@@ -23,10 +23,11 @@ benchmark: .venv/.installed-dev
 	$(INSTALL) --no-deps torchattacks==3.5.1 tqdm
 	$(BIN)/python -m benchmarks.training $(ARGS)
 	$(BIN)/python -m benchmarks.measures
+	$(BIN)/python -m benchmarks.study
 
 gpu: .venv/.installed-dev
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch sees no GPU.")'
-	$(BIN)/pytest tests/test_cuda.py
+	$(BIN)/pytest tests/gpu
 	$(MAKE) benchmark
 
 $(BIN)/pip:

@@ -30,6 +30,7 @@ from robustgap.training.step import Step
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 FAST = "bf16" if devices.has_bfloat16(DEVICE) else "fp32"
 STEPS_A_TURN = 20 if DEVICE.type == "cuda" else 1
+THREADS = torch.get_num_threads()
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,11 @@ class Contestant:
     awp: bool = False
     compile: bool = False
 
+    @property
+    def tiny(self):
+        """These run as in study=cifar_small: at its depth, and on one core."""
+        return self.model.startswith("tiny_")
+
     def __str__(self):
         extras = ", AWP" * self.awp + ", compiled" * self.compile
         return f"{self.model}, {self.method}, batch {self.batch_size}, {self.precision}{extras}"
@@ -48,7 +54,7 @@ class Contestant:
 
 def network(name):
     settings = location.built_in("model", name)
-    if name.startswith("tiny_"):  # as in study=cifar_small
+    if name.startswith("tiny_"):
         settings = settings | location.built_in("study", "cifar_small")["model"]
     net = models.build(reading.component("model", settings), (3, 32, 32), 10)
     return models.with_normalization(net, [0.5] * 3, [0.25] * 3)
@@ -98,6 +104,7 @@ def ours(who, model, x, y):
 
 @cache
 def ready(who):
+    torch.set_num_threads(1 if who.tiny else THREADS)
     torch.manual_seed(0)
     torch.backends.cudnn.benchmark = True
     model = network(who.model).to(DEVICE)
@@ -122,7 +129,7 @@ def seconds(work, repeats):
 
 def turn(who):
     """The seconds of a step, and the peak memory in bytes so far."""
-    elapsed = seconds(ready(who), STEPS_A_TURN)
+    elapsed = seconds(ready(who), 20 if who.tiny else STEPS_A_TURN)
     if DEVICE.type == "cuda":
         return elapsed, torch.cuda.max_memory_reserved()  # a graph's pool shows only here
     return elapsed, 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
@@ -151,6 +158,7 @@ def ratios(first, second):
 
 
 def race(field, rounds):
+    torch.set_num_threads(1 if field[0].tiny else THREADS)  # for the conv's peak
     peaks = dict.fromkeys(("fp32", FAST), 0)
     context, turns = multiprocessing.get_context("spawn"), {who: [] for who in field}
     with ExitStack() as stack:
@@ -183,6 +191,7 @@ def main():
     parser.add_argument("races", nargs="*", metavar="MODEL:BATCH[:METHOD,...]")
     args, gpu = parser.parse_args(), DEVICE.type == "cuda"
     others = ["resnet18:128", "wrn34_10:128"] if gpu else ["wrn28_10:8"]
+    others += ["tiny_cnn:64", "tiny_resnet:64", "tiny_preact:64"]
     torch.backends.cudnn.benchmark = True
     print(f"{devices.describe(DEVICE)}, torch {torch.__version__}")
     if FAST == "fp32":

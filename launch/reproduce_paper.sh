@@ -1,14 +1,16 @@
 #!/usr/bin/env bash
-# From nothing to the tables of Kim et al.: prepare the data, then submit the study to SLURM.
+# From nothing to the tables of Kim et al.: prepare the data, calibrate one GPU, show the
+# measured price, and submit the study to SLURM.
 #
 #   launch/reproduce_paper.sh dry_run=true                  the plan and its cost; writes nothing
+#   launch/reproduce_paper.sh --calibrate                   check a GPU and price the study; stop there
 #   launch/reproduce_paper.sh cluster.partition=gpu         all 1,344 models
 #   launch/reproduce_paper.sh 'grid.extra_data=[none]'      without the 500,000 extra images
 #   launch/reproduce_paper.sh cluster=mysite                with launch/cluster/mysite.yaml
 #   launch/reproduce_paper.sh study=tian_cifar10            the study of Tian and Mao
 #   launch/reproduce_paper.sh study=demo cluster=local      a rehearsal on this machine
 #
-# Overrides go to both steps. Run again, it does only what is missing.
+# Overrides go to every step. Run again, it does only what is missing.
 # It uses $PYTHON, or the active virtual environment, or the checkout's .venv, or python3.
 set -euo pipefail
 
@@ -16,15 +18,16 @@ script=$(realpath "${BASH_SOURCE[0]}")
 launch=$(dirname "$script")
 root=$(dirname "$launch")
 
-study=study=kim2023 cluster=cluster=slurm sites=--config-dir=$launch prepare=true
+study=study=kim2023 cluster=cluster=slurm sites=--config-dir=$launch steps=all
 overrides=()
 for argument in "$@"; do
   case $argument in
     -h | --help) sed -n '2,/^set /s/^# \{0,1\}//p' "$script"; exit ;;
+    --calibrate) steps=calibrate; continue ;;
     study=*) study=$argument; continue ;;
     cluster=*) cluster=$argument; continue ;;
     --config-dir | --config-dir=* | -cd) sites= ;; # Hydra takes only one
-    dry_run=[Tt]rue | cancel=[Tt]rue) prepare=false ;;
+    dry_run=[Tt]rue | cancel=[Tt]rue) steps=study ;;
   esac
   overrides+=("$argument")
 done
@@ -40,7 +43,16 @@ if ! "$PYTHON" -c "import hydra, submitit" 2>/dev/null; then
   exit 2
 fi
 
-if $prepare; then
+if [[ $steps == all ]]; then
   "$PYTHON" -m robustgap.prepare "$@"
+fi
+if [[ $steps != study ]]; then
+  price=$("$PYTHON" -m robustgap.study "$@" dry_run=true json=true)
+  if [[ $steps == calibrate || $price == *'"calibrated": false'* ]]; then
+    "$PYTHON" -m robustgap.calibrate "$@"
+    # Without the sbatch scripts, which follow the first empty line.
+    "$PYTHON" -m robustgap.study "$@" dry_run=true | sed '/^$/,$d; /^This was a dry run/d'
+  fi
+  if [[ $steps == calibrate ]]; then exit; fi
 fi
 exec "$PYTHON" -m robustgap.study "$@"

@@ -17,8 +17,8 @@ def listing(words: Iterable[str], most: int = 8) -> str:
 
 def amount(count: float) -> str:
     """Of bytes."""
-    size, unit = (1e12, "TB") if count >= 1e13 else (1e9, "GB") if count >= 1e10 else (1e6, "MB")
-    return f"{count / size:,.0f} {unit}"
+    size, unit = (1e12, "TB") if count >= 1e12 else (1e9, "GB") if count >= 1e9 else (1e6, "MB")
+    return f"{count / size:,.{1 if count < 10 * size else 0}f} {unit}"
 
 
 def duration(seconds: float) -> str:

@@ -1,5 +1,6 @@
 """The commands as a user runs them."""
 
+import contextlib
 import functools
 import os
 import random
@@ -9,13 +10,19 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pandas as pd
 import pytest
 import torch
 from helpers import ROOT, TINY, refused, run, start, tiny
+from slurm.harness import Desk, until
 
-from robustgap.scheduling import work
+from robustgap import devices
+from robustgap.config.runtime import Runtime
+from robustgap.errors import Refusal
+from robustgap.scheduling import pool, work
+from robustgap.store.files import atomic
 
 STUDY = (*(arg for arg in TINY if "steps" not in arg), "study=demo", "steps=2", "aug=none")
 
@@ -83,9 +90,9 @@ def test_help_shows_examples_and_imports_no_torch(tmp_path):
     """
     env = {**os.environ, "PYTHONPATH": str(ROOT)}
     text = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=env, text=True)
-    for verb in "train", "measure", "study", "status", "analyze", "prepare":
+    for verb in "train", "measure", "study", "status", "analyze", "prepare", "calibrate":
         assert f"\nrobustgap {verb} " in text
-    assert text.count("method: at, mart, standard, trades") == 6
+    assert text.count("method: at, mart, standard, trades") == 7
 
 
 def test_sigkill_at_random_moments_and_a_rival_process_change_nothing(tmp_path):
@@ -171,3 +178,67 @@ def test_a_dead_worker_costs_one_run(tmp_path):
     output = run("study", *args, cwd=tmp_path, code=1)
     assert "exit code -9" in output
     assert set(pd.read_csv(tmp_path / "outputs/reports/demo/table.csv")["method"]) == {"at"}
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_workers_end_with_their_study_and_a_rerun_tidies_up(tmp_path, number):
+    desk = Desk(tmp_path)
+    desk.order(0, "wait", 2), desk.order(1, "wait", 2)
+    arguments = desk.arguments(2, "device=cpu", "cluster.workers=1", "cluster.runs_per_gpu=2")
+    with start("study", *arguments, cwd=tmp_path, env=desk.env) as process:
+        workers = desk.waiting(0), desk.waiting(1)  # both at once
+        process.send_signal(number)
+    states = [Path(f"/proc/{worker}/status") for worker in workers]
+    until(lambda: not any(map(is_alive, states)), seconds=2)
+    if number == signal.SIGTERM:
+        return
+
+    folders = "reports/tiny", "reports/tiny/figures", "studies/tiny", next(desk.out.glob("runs/*"))
+    for folder in folders:
+        (desk.out / folder).mkdir(parents=True, exist_ok=True)
+        (desk.out / folder / ".file.json.0123abcd.tmp").write_text("{")
+    desk.go_on(0), desk.go_on(1)
+    with atomic(desk.out / "studies/tiny/notes") as busy:  # another command is writing this one
+        (desk.out / "studies/tiny/.plan.json.0123abcd.tmp").write_text("{")
+        desk.run("study", *arguments)
+        assert list(desk.out.rglob("*.tmp")) == [busy]
+
+
+def is_alive(status):
+    with contextlib.suppress(OSError):
+        return "zombie" not in status.read_text()
+
+
+@pytest.mark.parametrize("limit, given, threads", [("1", None, 1), ("", None, 8), ("1", 2, 2)])
+def test_omp_num_threads_limits_a_workers_threads(monkeypatch, limit, given, threads):
+    monkeypatch.setenv("OMP_NUM_THREADS", limit)
+    slots = pool.share(Runtime(threads=given), ["cpu"] * 2, cores=16)
+    assert [slot.threads for slot in slots] == [threads] * 2
+
+
+NO_KERNEL = """import torch
+ones = torch.ones
+def failing(*args, device=None, **options):
+    if str(device).startswith("cuda"):
+        raise RuntimeError("CUDA error: no kernel image is available for execution on the device")
+    return ones(*args, device=device, **options)
+torch.ones, torch.cuda.device_count, torch.cuda.set_device = failing, lambda: 2, lambda _: None
+"""
+
+
+@pytest.mark.parametrize("verb", ["train", "study", "calibrate"])
+def test_a_gpu_that_runs_no_kernel_is_refused_by_every_command(tmp_path, verb):
+    (tmp_path / "sitecustomize.py").write_text(NO_KERNEL)
+    args = [arg for arg in (TINY if verb == "train" else STUDY) if arg != "device=cpu"]
+    said = run(verb, *args, cwd=tmp_path, env={"PYTHONPATH": f"{tmp_path}:{ROOT}"}, code=2)
+    assert "no kernel image" in said and "device=cpu" in said and "Traceback" not in said
+    assert not (tmp_path / "outputs/runs").exists()
+
+
+def test_a_job_that_holds_a_gpu_does_not_fall_back_to_the_cpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    assert devices.choose("auto").type == "cpu"
+    monkeypatch.setenv("SLURM_JOB_GPUS", "0")
+    with pytest.raises(Refusal, match="holds a GPU"):
+        devices.choose("auto")
+    assert devices.choose("cpu").type == "cpu"

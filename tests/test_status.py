@@ -107,7 +107,16 @@ def submitted(out, task, state, log=None, error=None):
         (None, "*** JOB 7 ON a CANCELLED AT 12:00 DUE TO TIME LIMIT ***", "failed", "time limit"),
         (None, "*** JOB 7 ON a CANCELLED AT 12:00 ***", "todo", ""),
         (None, "DUE TO PREEMPTION ***\nStarting with JobEnvironment\nepoch 3", "failed", "early"),
-        (None, None, "todo", ""),
+        (None, None, "failed", "no log"),
+        ("CANCELLED", None, "todo", ""),
+        (None, "*** JOB 7 ON a CANCELLED AT 12:00 DUE to SIGNAL Terminated ***", "todo", ""),
+        (
+            None,
+            "*** STEP 7.0 CANCELLED AT 12:00 DUE to SIGNAL Terminated ***\ntask 0: Killed",
+            "todo",
+            "",
+        ),
+        (None, "srun: error: a: task 0: Killed", "failed", "killed"),
     ],
 )
 def test_a_jobs_end_is_told_even_after_slurm_has_forgotten_it(

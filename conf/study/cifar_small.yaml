@@ -20,7 +20,7 @@ dataset:
 model:
   depth: 4
 epochs: 30
-lr: 0.05
+lr: 0.02 # at 0.05, tiny_resnet stalls and never fits the training images
 keep_epochs: [3, 6, 12, 20]
 history_every: 5
 history_size: 256

@@ -19,6 +19,8 @@ setup: # runs before Python, in every job
 
 # Some models need more than the rest.
 models:
+  resnet18:
+    runs_per_gpu: 2 # as `robustgap calibrate` advises
   wrn34_10:
     time: "1-00:00:00"
     mem: 32G

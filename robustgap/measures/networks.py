@@ -1,8 +1,10 @@
 """The copies of a model that measures work on. The caller's own is never touched."""
 
+import gc
 import re
 from collections.abc import Iterable
 from functools import cached_property
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +14,8 @@ from robustgap.measures.numerics import Undefined, finite
 from robustgap.models import fusion
 from robustgap.models.frozen import Quick, quick_copy
 from robustgap.models.layout import set_layout
+
+KEPT_COPY_BYTES = 2**26  # copies of larger weights are made again for each measure
 
 
 class Networks:
@@ -31,7 +35,7 @@ class Networks:
         for parameter in self.model.parameters():
             parameter.requires_grad, parameter.grad = False, None
         self.classes = _count_classes(self.model, x)
-        self._used: dict[nn.Module, list[str]] = {}
+        self._used: WeakKeyDictionary[nn.Module, list[str]] = WeakKeyDictionary()
 
     @cached_property
     def quick(self) -> Quick:
@@ -57,6 +61,13 @@ class Networks:
             return fusion.fuse(self.model, self.x)
         except fusion.Unfusable as error:
             return str(error)
+
+    def release(self) -> None:
+        """Between two measures: free a large model's copies, so that they do not add up."""
+        if sum(p.nbytes for p in self.model.parameters()) > KEPT_COPY_BYTES:
+            for name in "quick", "attacked", "_fused":
+                vars(self).pop(name, None)
+            gc.collect()  # tracing leaves cycles that hold whole models
 
     def used(self, model: nn.Module) -> dict[str, nn.Parameter]:
         """The parameters that the logits of `self.model` or `self.fused` depend on."""

@@ -36,6 +36,8 @@ def compute(
             traceback.clear_frames(error.__traceback__)
             yield name, error
             continue
+        finally:
+            probe.networks.release()
         share = max(value.details.get(ZERO_SHARE, 0) for value in values.values())
         if share and not warned:
             warned = True

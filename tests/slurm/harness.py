@@ -93,8 +93,8 @@ class Desk:
     """Where a user works. Run number N of its study has method.tag=N."""
 
     def __init__(self, folder, env=None):
-        self.folder, self.env = folder, env
-        self.conf, self.out = folder / "conf", folder / "outputs"
+        self.folder, self.conf, self.out = folder, folder / "conf", folder / "outputs"
+        self.env = (env or {}) | {"SCRIPTED_ORDERS": str(self.conf)}
         for group in "study", "method":
             (self.conf / group).mkdir(parents=True)
         shutil.copy(HERE / "scripted.py", self.conf)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from robustgap.training import at
 
-HERE = Path(__file__).parent
+HERE = Path(os.environ["SCRIPTED_ORDERS"])  # jobs run a copy of this file
 
 
 def method(model, x, y, attacker, tag):

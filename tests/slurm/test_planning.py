@@ -90,6 +90,8 @@ def test_a_model_and_a_stage_may_ask_for_more_or_less(composed):
         ({"flags": {"mem": "8G"}}, "cluster.mem"),
         ({"models": {"wrn34_10": {"hold": True}}}, "cluster.models.wrn34_10.hold"),
         ({"models": {"wrn34": {}}}, "Did you mean 'wrn34_10'"),
+        ({"runs_per_gpu": 0}, "whole number"),
+        ({"time": "1:75:00"}, "30 minutes"),
         ({"max_jobs": 0}, "whole number"),
         ({"device": "cuda:1"}, "SLURM picks"),
     ],
@@ -210,6 +212,7 @@ def test_the_papers_dry_run_needs_no_data_cluster_or_torch_and_writes_nothing(tm
     said = run("study", "study=kim2023", *site_file, "dry_run=true", cwd=tmp_path, env=bare)
     assert "672 trainings, 1,344 models" in said
     assert "252 GB" in said and "9.2e+20 FLOP" in said and "assumed" in said
+    assert "34 TB" in said and "robustgap calibrate" in said and "Host memory of a job" in said
     assert "cifar10 is not prepared" in said and "grid.extra_data=[none]" in said
     assert "Jobs: 673," in said and "#SBATCH --mem=32G" in said  # two runs a job, to fit 1,000
     assert os.listdir(tmp_path) == ["torch.py"]
@@ -236,6 +239,18 @@ def test_the_papers_script_stops_at_missing_extra_data_and_says_what_to_do(tmp_p
 
 def test_the_papers_script_rehearses_on_this_machine(tmp_path):
     narrow = "method=at", "steps=1", "optimizer=sgd", "aug=none", "epochs=1", "measures=errors"
+    narrow += ("compile=false", "cluster.workers=1")
     done = reproduce(tmp_path, "study=demo", "cluster=local", *narrow, "out=my results")
     assert done.returncode == 0, done.stderr
     assert (tmp_path / "my results/reports/demo/index.html").exists()
+    assert done.stdout.index("Check passed") < done.stdout.index("calibrated on")
+    again = reproduce(tmp_path, "study=demo", "cluster=local", *narrow, "out=my results")
+    assert "Check passed" not in again.stdout and "Nothing to train" in again.stdout
+
+
+@pytest.mark.parametrize("text, minutes", [("30:00", 30), ("12:00:00", 720), ("1800", 1800)])
+def test_a_time_without_quotes_in_a_site_file_means_what_it_does_to_slurm(tmp_path, text, minutes):
+    (tmp_path / "cluster").mkdir()
+    (tmp_path / "cluster/site.yaml").write_text(f"defaults: [slurm]\ntime: {text}\n")
+    said = run("study", "-cd", ".", "study=demo", "cluster=site", "dry_run=true", cwd=tmp_path)
+    assert f"#SBATCH --time={minutes}\n" in said

@@ -3,11 +3,12 @@
 import json
 import os
 import re
+import shutil
 
 import pytest
 from data.standin import write_standin
 from helpers import refused, run, start
-from slurm.harness import Desk, local_cluster
+from slurm.harness import Desk, local_cluster, until
 
 pytestmark = [pytest.mark.xdist_group("slurm"), pytest.mark.timeout(600)]
 
@@ -97,3 +98,62 @@ def test_children_follow_their_parents_training_and_a_failed_parent_blocks_nothi
     assert all(parent["id"] in run["cause"] for run in orphans)
     assert status["counts"]["done"] == 4  # the other parent, its two children and the control
     assert status["report"]["state"] == "written"
+
+
+def test_the_dry_run_shows_the_scripts_that_are_submitted(desk, slurm):
+    arguments = (
+        3,
+        *HELD,
+        "cluster.runs_per_job=2",
+        "cluster.runs_per_gpu=2",
+        "cluster.flags.comment='a b'",
+    )
+    shown = desk.study(*arguments, "dry_run=true", "cluster.setup=['true']")
+    desk.study(*arguments, "cluster.setup=['true']")
+
+    def lines(text):
+        text = re.sub(r"\d{8}-\d{6}(-[a-z]+)?-\w{8}|SNAPSHOT|(?<=tiny-)\w{8}", "KEY", text)
+        text = re.sub(r"(?<=:)(ID)?\d+", "ID", text)
+        return {
+            line for line in text.splitlines() if re.match(r"#SBATCH|srun|export|unset|true", line)
+        }
+
+    sent = "".join(f"{file.read_text()}\n" for file in desk.out.glob("studies/*/jobs/*/*.sh"))
+    assert lines(shown) == lines(sent) and len(lines(sent)) > 15
+
+
+def test_with_slurm_clusters_all_commands_address_one_cluster(desk, slurm):
+    # Naming a cluster needs accounting, so these note the name, and pass the call on without it.
+    tools, calls = desk.folder / "bin", desk.folder / "calls"
+    tools.mkdir()
+    for tool in "sbatch", "squeue", "scancel":
+        note = f"echo {tool} ${{SLURM_CLUSTERS:-own}} >>{calls}; unset SLURM_CLUSTERS"
+        (tools / tool).write_text(f'#!/bin/sh\n{note}\nexec {shutil.which(tool)} "$@"\n')
+        (tools / tool).chmod(0o755)
+    desk.env["PATH"] = f"{tools}:{os.environ['PATH']}"
+    where = {"cwd": desk.folder, "env": desk.env | {"SLURM_CLUSTERS": "far"}}
+    run("study", *desk.arguments(1, *HELD), **where)
+    assert desk.status()["counts"]["queued"] == 1  # from a shell without the variable
+    assert "Cancelled 3 jobs" in desk.run("study", "name=tiny", "cancel=true")
+    assert set(calls.read_text().splitlines()) == {"sbatch far", "squeue far", "scancel far"}
+
+    where["env"] = slurm.env | {"SLURM_CLUSTERS": "local"}
+    assert "Submitted 1 job" in run("study", *desk.arguments(1, *HELD, "out=other"), **where)
+    where["env"] = desk.env | {"SLURM_CLUSTERS": "far"}
+    assert "Unset SLURM_CLUSTERS" in refused(
+        "study", *desk.arguments(1, *HELD, "out=other"), **where
+    )
+    where["env"] = desk.env | {"SLURM_CLUSTERS": "one,two"}
+    assert "several clusters" in refused("study", *desk.arguments(1, *HELD), **where)
+
+
+def test_jobs_that_could_write_no_log_stay_failed_once_slurm_has_forgotten_them(tmp_path):
+    with local_cluster("MinJobAge=2") as slurm:
+        desk = Desk(tmp_path, slurm.env)
+        desk.study(1, *HELD)
+        desk.out.rename(tmp_path / "away")
+        slurm.release(slurm.jobs())
+        until(lambda: not slurm.jobs("train-", states="all"))
+        (tmp_path / "away").rename(desk.out)
+        (one,) = desk.status()["runs"]
+        assert one["state"] == "failed" and "no log" in one["cause"]

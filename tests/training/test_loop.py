@@ -4,6 +4,7 @@ import json
 import math
 import os
 import random
+import threading
 
 import numpy as np
 import pytest
@@ -19,7 +20,7 @@ from robustgap.errors import Refusal
 from robustgap.scheduling import work
 from robustgap.store.run import STATE, Run
 from robustgap.store.tensors import load_tensors
-from robustgap.training import compiling, loop, monitoring, setup
+from robustgap.training import checkpoints, compiling, loop, monitoring, setup
 from robustgap.training.batches import epoch_batches
 from robustgap.training.step import Step
 
@@ -349,3 +350,45 @@ def test_a_lost_result_is_rebuilt_and_a_retraining_drops_old_measures(tmp_path):
     run.weights("last").unlink()
     work.train_task(task, runtime)
     assert work.measure_task(task, runtime) == 9
+
+
+def test_spaced_writes_keep_a_best_epoch_that_fell_between_them(tmp_path, monkeypatch):
+    real, write, states = monitoring.epoch_errors, checkpoints.write_tensors, []
+    errors = {1: 70, 2: 50, 3: 60, 4: 60, 5: 60}
+    monkeypatch.setattr(
+        monitoring, "epoch_errors", lambda *a: real(*a) | {"val_robust_error": errors[a[-1]]}
+    )
+    task, runtime, whole = tiny(tmp_path / "whole", "epochs=5")
+    work.train_task(task, runtime)
+
+    def dying(path, tensors, **notes):
+        if path.stem == "best" and states == [3]:
+            states.append("killed")
+            raise Killed  # just after the state
+        write(path, tensors, **notes)
+        states.extend([len(notes["history"])] if notes else [])
+
+    monkeypatch.setattr(checkpoints, "write_tensors", dying)
+    task, runtime, run = tiny(tmp_path / "spaced", "epochs=5", "checkpoint_every=3")
+    with pytest.raises(Killed):
+        work.train_task(task, runtime)
+    work.train_task(task, runtime)
+    assert states == [3, "killed", 5]
+    assert weights(run) == weights(whole) and run.result().best_epoch == 2
+
+
+def test_training_goes_on_while_the_disk_stalls_and_loses_no_kept_epoch(tmp_path, monkeypatch):
+    task, runtime, whole = tiny(tmp_path / "whole", "epochs=8", "keep_epochs=[3]")
+    work.train_task(task, runtime)
+    write, disk, states = checkpoints.write_tensors, threading.Event(), []
+
+    def stalled(path, tensors, **notes):
+        assert disk.wait(60), "the training waited for the disk"
+        write(path, tensors, **notes)
+        states.extend([len(notes["history"])] if notes else [])
+
+    monkeypatch.setattr(checkpoints, "write_tensors", stalled)
+    task, runtime, run = tiny(tmp_path / "slow", "epochs=8", "keep_epochs=[3]")
+    work.train_task(task, runtime, lambda row: row["epoch"] == 8 and disk.set())
+    assert states == [1, 3, 8]
+    assert weights(run) == weights(whole) and len(run.history()) == 8

@@ -1,0 +1,101 @@
+"""Launches, waits and host memory. The networks are narrow, which changes no count."""
+
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+import torch
+from helpers import ROOT, tiny
+
+from robustgap import models
+from robustgap.config import catalogue
+from robustgap.config.recipe import Attack
+from robustgap.data.images import Images
+from robustgap.measures import gradients
+from robustgap.measures.probe import Probe
+from robustgap.measures.running import compute
+from robustgap.models.layout import set_layout
+from robustgap.training.step import Step
+
+
+def resnet():
+    torch.manual_seed(0)
+    model = models.with_normalization(models.resnet(18, 4), [0.5] * 3, [0.25] * 3).cuda()
+    set_layout(model, channels_last=True)
+    return model
+
+
+def counted(counts, work):
+    before = Counter(counts)
+    work()
+    return counts - before
+
+
+@pytest.mark.parametrize("method, most", [("at", 393), ("trades", 730)])
+def test_the_launches_of_a_step_with_one_attack_step(tmp_path, counts, method, most):
+    recipe = tiny(tmp_path, f"method={method}", "steps=1")[0].recipe
+    x, y = torch.rand(4, 3, 32, 32).cuda(), torch.arange(4).cuda()
+    step = Step(resnet(), recipe, "bf16", x)
+    step(x, y, 0.1)
+    found = counted(counts, lambda: step(x, y, 0.1))
+    assert 200 < found["ops"] <= most and found["syncs"] == 0
+    assert 20 < counted(counts, step.frozen.refresh)["ops"] <= 60
+
+
+def waits(counts, name, examples=16):
+    model, x = resnet().eval(), torch.rand(examples, 3, 16, 16).cuda()
+    images = Images(x, model(x).argmax(1))
+    probe = Probe(model, images, images, Attack.of(8 / 255, 1))
+    results = {}
+    found = counted(counts, lambda: results.update(compute(probe, {name: MEASURES[name]})))
+    assert results[name][name].value > 0 and not results[name][name].flags
+    return found["syncs"]
+
+
+MEASURES = catalogue.named("kim2023")
+
+
+@pytest.mark.parametrize(
+    "name, most", [("pacbayes_flat", 200), ("pacbayes_mag_flat", 200), ("average_flat", 40)]
+)
+def test_the_waits_of_a_flatness_measure_on_one_batch(counts, name, most):
+    assert 10 <= waits(counts, name) <= most
+
+
+def test_w_grad_norm_waits_once_a_batch(counts, monkeypatch):
+    monkeypatch.setattr(gradients, "TOGETHER_UP_TO", 0)
+    assert waits(counts, "w_grad_norm", 12) == waits(counts, "w_grad_norm", 3)
+
+
+MEMORY = """
+import dataclasses, re, torch
+from robustgap import devices, models
+from robustgap.config import catalogue
+from robustgap.config.recipe import Attack
+from robustgap.data.images import Images
+from robustgap.measures.probe import Probe
+from robustgap.measures.running import compute
+
+def memory(key):
+    return 1024 * int(re.search(key + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
+
+devices.keep_freed_memory()
+x, measures = torch.rand(2, 3, 4, 4), catalogue.named("kim2023")
+model = models.wide_resnet(34, 10).eval()
+images, before = Images(x, model(x).argmax(1)), memory("VmRSS")
+probe = Probe(model, images, images, Attack.of(8 / 255, 1), init=model.state_dict())
+quicker = {"pacbayes_mag_flat": {"lowest": 1e-5, "highest": 2e-5}, "average_flat": {"draws": 1}}
+chosen = {
+    name: dataclasses.replace(measures[name], params=measures[name].params | quicker.get(name, {}))
+    for name in ("average_ce_pgd", "path_norm", *quicker, "estimated_inv_sharpness", "w_grad_norm")
+}
+assert not any(isinstance(result, Exception) for _, result in compute(probe, chosen))
+print(memory("VmHWM") - before)
+"""
+
+
+def test_measuring_a_wrn_34_10_takes_at_most_1_gb_on_top_of_the_model():
+    # On the CPU, where the copies that a GPU would hold count too. Tiny images hide activations.
+    peak = subprocess.check_output([sys.executable, "-c", MEMORY], cwd=ROOT, text=True)
+    assert 2e8 < int(peak) <= 1e9

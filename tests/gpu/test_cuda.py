@@ -1,0 +1,153 @@
+"""The GPU path: on a real GPU where there is one, and otherwise on the emulated one."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+from helpers import tiny
+
+from robustgap import devices, models
+from robustgap.calibration import checking, modes, workload
+from robustgap.data import images
+from robustgap.errors import Refusal
+from robustgap.models.frozen import FrozenCopy
+from robustgap.scheduling import work
+from robustgap.store import values
+from robustgap.store.profiles import Mode, Timing
+from robustgap.store.tensors import load_tensors
+from robustgap.training import compiling
+from robustgap.training.batches import epoch_batches
+from robustgap.training.step import Step
+
+pytestmark = pytest.mark.usefixtures("gpu")
+
+METHODS = ["method=standard", "method=at", "method=trades", "method=mart"]
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_step_does_not_wait_for_the_gpu(tmp_path, method, precision):
+    recipe = tiny(tmp_path, method, "optimizer=awp")[0].recipe
+    x, y = torch.rand(8, 1, 8, 8).cuda(), torch.arange(8).cuda()
+    step = Step(models.tiny_resnet().cuda(), recipe, precision, x)
+    assert isinstance(step.frozen, FrozenCopy)
+    step(x, y, 0.1)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        loss = step(x, y, 0.1)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert loss.isfinite()
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_graphed_run_ends_where_an_eager_one_does(tmp_path, method):
+    # With eps 0 the two cannot differ by their random starts. The last batch is short.
+    args = method, "optimizer=awp", "batch_size=40", "device=cuda", "epochs=2"
+    found = {}
+    for eps in 0, 0.1:
+        for compile in False, True:
+            task, runtime, run = tiny(tmp_path / str(compile), *args, f"eps={eps}")
+            work.train_task(task, dataclasses.replace(runtime, compile=compile))
+            weights = load_tensors(run.weights("last"))[0]
+            found[eps, compile] = weights, run.history()[-1]["train_loss"]
+        assert run.record()["starts"][0].items() >= {("compile", "on"), ("cuda_graph", "on")}
+    torch.testing.assert_close(found[0, True][0], found[0, False][0], rtol=0.05, atol=5e-3)
+    assert found[0.1, True][1] == pytest.approx(found[0.1, False][1], rel=0.05)
+
+
+def test_the_gpu_measures_what_the_cpu_does(tmp_path):
+    task, runtime, run = tiny(tmp_path, "measures=[kim2023,dispersion]", "device=cuda")
+    work.train_task(task, runtime)
+    found = []
+    for device in "cuda", "cpu":
+        work.measure_task(task, dataclasses.replace(runtime, device=device))
+        stored = values.load_all(run.measures("best"), task.measuring)
+        found.append({name: value.value for name, value in stored.items()})
+        run.measures("best").rename(run.measures(device))
+    assert found[0] == pytest.approx(found[1], rel=0.05, abs=1e-3, nan_ok=True)
+
+
+def test_mapped_batches_are_those_of_resident_images_and_do_not_wait(tmp_path, monkeypatch):
+    recipe = tiny(tmp_path, "batch_size=8")[0].recipe
+    x, y = np.random.default_rng(0).integers(256, size=(50, 1, 8, 8), dtype=np.uint8), np.arange(50)
+
+    def epoch():
+        return epoch_batches(
+            images.Images(x, y, "cuda"), images.Images(x[::-1], y, "cuda"), recipe, 1
+        )
+
+    expected = list(epoch())
+    monkeypatch.setattr(devices, "DEVICE_SHARE", 0)
+    batches = epoch()
+    found = [next(batches)]  # brings the epoch's order to the host
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        found += batches
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert len(found) == 7
+    for ours, theirs in zip(found, expected, strict=True):
+        assert all(map(torch.equal, ours, theirs))
+
+
+def test_the_check_passes_and_notices_a_wrong_gradient(tmp_path, monkeypatch):
+    task, runtime, _ = tiny(tmp_path)
+    (hardware,) = checking.check(runtime, torch.device("cuda"), task.recipe)
+    assert hardware.kind == "cuda" and hardware.memory > 0
+
+    real = Step.backward
+
+    def faulty(step, x, y):
+        real(step, x, y)
+        step.model.model.linear.weight.grad.mul_(2)
+
+    monkeypatch.setattr(Step, "backward", faulty)
+    with pytest.raises(Refusal, match="weight gradient in fp32 is off by .* another node"):
+        list(checking.check(runtime, torch.device("cuda"), task.recipe))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("fault", [None, "images", "weights"])
+def test_a_graph_counts_only_if_it_follows_new_images_and_weights(
+    tmp_path, monkeypatch, precision, fault
+):
+    task, runtime, _ = tiny(tmp_path, f"precision={precision}")
+    capture = compiling._capture
+
+    def faulty(step, x, y):
+        capture(step, x, y)
+        if fault == "images":
+            replay = step.replay
+            step.replay = lambda *_: replay(x, y)
+        if fault == "weights":
+            step.attacked = workload.new_step(task.recipe, data).attacked
+
+    device = torch.device("cuda")
+    data = workload.batches_of(task.recipe, 2, device)
+    monkeypatch.setattr(compiling, "_capture", faulty)
+    monkeypatch.setattr(modes, "TURN", 0)
+    timing = Timing(precision, "at", 7, 16, {"eager": Mode(0, {"16": 1.0})})
+    trial = modes.try_mode(runtime, device, task.recipe, timing, "graph", [16])
+    if fault:
+        with pytest.raises(Refusal, match="differs from eager's"):
+            next(trial)
+    else:
+        assert next(trial).steps["16"] > 0
+
+
+def test_trainings_choice_of_kernels_does_not_reach_the_measures(tmp_path, monkeypatch):
+    seen, conv = set(), torch.nn.Conv2d._conv_forward
+    monkeypatch.setattr(
+        torch.nn.Conv2d,
+        "_conv_forward",
+        lambda *args: seen.add(torch.backends.cudnn.benchmark) or conv(*args),
+    )
+    task, runtime, _ = tiny(tmp_path, "device=cuda", "epochs=1")
+    work.train_task(task, runtime)
+    assert seen == {True} and not torch.backends.cudnn.benchmark
+    seen.clear()
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    work.measure_task(task, runtime)
+    assert seen == {False}

@@ -1,0 +1,82 @@
+"""A small whole study through the commands, with a GPU."""
+
+import json
+
+import pandas as pd
+import pytest
+from helpers import planned, run
+
+from robustgap.config.runtime import Runtime
+from robustgap.scheduling import work
+from robustgap.store import profiles
+from robustgap.store.run import Run
+
+STUDY = (
+    *("study=tian_small", "dataset=digits", "grid.seed=0", "model.depth=2", "dataset.limit=null"),
+    *("dataset.train_size=64", "dataset.val_size=16", "dataset.test_size=32", "batch_size=32"),
+    *("epochs=3", "keep_epochs=[3]", "induced.epochs=2", "steps=1", "history_size=16"),
+    *(
+        "measures=[kim2023,dispersion]",
+        "probe.examples=16",
+        "probe.few_examples=8",
+    ),
+)
+
+
+class Stopped(BaseException):
+    pass
+
+
+def stop(row):
+    raise Stopped
+
+
+def test_a_study_begun_on_the_cpu_ends_on_a_shared_gpu_with_the_cpus_values(tmp_path, gpu_env):
+    out, (parent, *others) = tmp_path / "outputs", planned(*STUDY).tasks
+    with pytest.raises(Stopped):
+        work.train_task(parent, Runtime(out, device="cpu"), stop)
+    said = run(
+        "study", *STUDY, "cluster.runs_per_gpu=2", "compile=graph", cwd=tmp_path, env=gpu_env
+    )
+    assert "3 runs in" in said and "on 2 workers" in said and any(t.parent for t in others)
+
+    stored = Run.at(out, parent.id)
+    starts = [
+        (s["epoch"], "cpu" in s["device"], s.get("cuda_graph")) for s in stored.record()["starts"]
+    ]
+    assert starts == [(0, True, None), (1, False, "on")]
+    assert (out / "reports/tian_small/index.html").exists()
+
+    def values():
+        files = sorted(stored.folder.glob("measures/*/*.json"))
+        found = {
+            (f.parent.name, name): value["value"]
+            for f in files
+            for name, value in json.loads(f.read_text())["values"].items()
+        }
+        for file in files:
+            file.unlink()
+        return pd.Series(found)
+
+    on_gpu = values()
+    work.measure_task(parent, Runtime(out, device="cpu"))
+    assert len(on_gpu) >= 28 + 6
+    pd.testing.assert_series_equal(on_gpu, values(), rtol=0.05, atol=1e-3)
+
+
+def test_calibrating_a_gpu_verifies_a_graph_that_training_then_uses(tmp_path, gpu_env):
+    study = "study=demo", "method=at", "steps=2", "optimizer=sgd", "aug=none", "measures=errors"
+    study += "dataset.train_size=64", "dataset.test_size=32", "batch_size=32", "device=cuda"
+    said = run("calibrate", *study, "compile=graph", cwd=tmp_path, env=gpu_env)
+    assert "in mode graph" in said and "Give cluster.runs_per_gpu=" in said, said
+    price = json.loads(run("study", *study, "dry_run=true", "json=true", cwd=tmp_path))
+    assert price["calibrated"] and price["memory_gb"]["tiny_cnn"].keys() == {"host", "device"}
+
+    # What is fastest is a matter of timing, so the test decides it.
+    (profile,) = profiles.load_all(tmp_path / "outputs")
+    (timing,) = profile.models.values()
+    timing.modes["graph"] = profiles.Mode(0, {"32": 1e-6})
+    profiles.save(tmp_path / "outputs", profile)
+    run("train", "dataset=digits", *study[1:], "epochs=2", cwd=tmp_path, env=gpu_env)
+    (start,) = Run(next(tmp_path.glob("outputs/runs/*"))).record()["starts"]
+    assert (start["mode"], start["cuda_graph"]) == ("graph", "on")
