@@ -19,11 +19,12 @@ launch=$(dirname "$script")
 root=$(dirname "$launch")
 
 study=study=kim2023 cluster=cluster=slurm sites=--config-dir=$launch steps=all
-overrides=()
+overrides=() minutes=
 for argument in "$@"; do
   case $argument in
     -h | --help) sed -n '2,/^set /s/^# \{0,1\}//p' "$script"; exit ;;
     --calibrate) steps=calibrate; continue ;;
+    minutes=*) minutes=$argument; continue ;; # a setting of calibrate alone
     study=*) study=$argument; continue ;;
     cluster=*) cluster=$argument; continue ;;
     --config-dir | --config-dir=* | -cd) sites= ;; # Hydra takes only one
@@ -49,7 +50,7 @@ fi
 if [[ $steps != study ]]; then
   price=$("$PYTHON" -m robustgap.study "$@" dry_run=true json=true)
   if [[ $steps == calibrate || $price == *'"calibrated": false'* ]]; then
-    "$PYTHON" -m robustgap.calibrate "$@"
+    "$PYTHON" -m robustgap.calibrate "$@" ${minutes:+"$minutes"}
     # Without the sbatch scripts, which follow the first empty line.
     "$PYTHON" -m robustgap.study "$@" dry_run=true | sed '/^$/,$d; /^This was a dry run/d'
   fi

@@ -23,7 +23,7 @@ def calibrate(composed: Composed) -> None:
         if settings[key]:
             raise Refusal(f"{key}=true is a setting of `robustgap study`. Remove it.")
     runtime, site, plan = reading.runtime(settings), cluster.read(settings), grid.expand(composed)
-    seconds = 60 * checks.number("minutes", settings["minutes"], positive=True)
+    seconds = 60 * checks.number("minutes", settings["minutes"], positive=True, below=24 * 60)
     preflight.check_code(plan.tasks, runtime)
     if isinstance(site, cluster.Slurm):
         complete = job.submit(plan, runtime, site, seconds)

@@ -60,6 +60,23 @@ def test_auto_takes_a_verified_mode_that_pays(tmp_path, setting, graph, changes,
     assert profiles.choose_mode(setting, True, found, recipe, 3200) == expected
 
 
+def test_a_new_timing_keeps_the_modes_and_the_sharing_that_an_earlier_one_verified():
+    old, new = timing(modes={"graph": Mode(5, {"32": 0.25})}, slowdown={"1": 1, "2": 1.1}), timing()
+    new.modes["eager"].steps = {"32": 4.0}
+    profiles.inherit(new, old)
+    assert new.modes == {"eager": Mode(0, {"32": 4.0}), "graph": Mode(5, {"32": 1.0})}
+    assert new.slowdown == old.slowdown
+
+
+@pytest.mark.parametrize("content", ["", '{"format": 1, "profile": {"time": 0}}'])
+def test_a_damaged_profile_is_ignored_and_then_replaced(tmp_path, content):
+    profile = Profile(Hardware("cpu", "A CPU", "2", 1), False, 0)
+    profiles.save(tmp_path, profile).write_text(content)
+    assert profiles.load(tmp_path, profile.hardware) is None
+    profiles.save(tmp_path, profile)
+    assert profiles.load_all(tmp_path) == [profile]
+
+
 def test_more_runs_are_advised_only_for_a_clear_gain():
     assert best_count({"1": 1, "2": 1.1, "4": 1.5, "8": 2.9}) == 4
     assert best_count({"1": 1, "2": 1.95}) == 1
@@ -93,6 +110,10 @@ def test_the_price_is_the_sum_of_its_parts(tmp_path):
     assert price().seconds == pytest.approx(training + validation + 4 * (50 + 1))
     assert price(2).seconds == pytest.approx(price().seconds * 1.2 / 2)
     assert price(2).runs[plan.tasks[0].id].memory == {"host": 2e9, "device": 4e9}
+    assert not any("roughly" in cost.basis for cost in price().runs.values())
+    found.validation = {"4": 1.0}
+    profiles.save(tmp_path, Profile(hardware, False, 0, {}, {key: found}))
+    assert all("roughly" in cost.basis for cost in price().runs.values())
     assert {cost.basis for cost in price(device="cpu").runs.values()} == {"measured"}
 
     profiles.path_of(tmp_path, hardware).unlink()
@@ -138,6 +159,8 @@ def test_a_model_that_cannot_be_timed_is_named(tmp_path):
         ("study", "json=true", "dry_run=true"),
         ("study", "compile=sometimes", "auto"),
         ("study", "checkpoint_every=0", "whole number"),
+        ("study", "cluster.runs_per_gpu=100000000000", "64 or fewer"),
+        ("calibrate", "minutes=1e9", "below 1440"),
         ("calibrate", "dry_run=true", "robustgap study"),
     ],
 )

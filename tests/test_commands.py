@@ -171,7 +171,18 @@ def test_a_study_with_parts_from_outside_survives_ctrl_c_and_takes_a_new_measure
 
 
 def test_a_dead_worker_costs_one_run(tmp_path):
-    (tmp_path / "fatal.py").write_text("import os\ndef loss(*args):\n    os.kill(os.getpid(), 9)\n")
+    # Its forked child keeps the worker's pipe open until the study has written its report.
+    fatal = """if True:
+        import os, time
+        def loss(*args):
+            study = os.getppid()
+            if os.fork():
+                os.kill(os.getpid(), 9)
+            while os.path.exists(f"/proc/{study}") and not os.path.exists("outputs/reports"):
+                time.sleep(0.1)
+            os._exit(0)
+    """
+    (tmp_path / "fatal.py").write_text(fatal)
     (tmp_path / "method").mkdir()
     (tmp_path / "method/fatal.yaml").write_text("_target_: fatal.loss\n")
     args = (*STUDY, "-cd", ".", "grid.method=[fatal,at]", "optimizer=sgd", "cluster.workers=1")

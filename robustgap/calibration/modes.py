@@ -1,5 +1,6 @@
 """Trying a faster mode of a step, and trying several runs at once."""
 
+import gc
 import statistics
 import time
 from collections import defaultdict
@@ -42,6 +43,8 @@ def try_mode(
             began = time.perf_counter()
             fast = _in_mode(recipe, data, size, name)
             mode.setup_seconds = max(mode.setup_seconds, time.perf_counter() - began)
+            if device.type == "cuda":  # a graph keeps memory of its own
+                mode.device_bytes = max(mode.device_bytes, workload.device_bytes(device))
             plain = workload.new_step(recipe, data)
             _verify(fast, plain, data, size)
             turns = [workload.stepping(step, data, size) for step in (fast, plain)]
@@ -49,6 +52,9 @@ def try_mode(
         ratio = statistics.median(ours / usual for ours, usual in pairs)
         mode.steps[str(size)] = ratio * at(timing.modes["eager"].steps, size)
         yield mode
+        del fast, plain, turns
+        gc.collect()  # a step and its graph form a cycle
+        torch.cuda.empty_cache()
 
 
 def _in_mode(recipe: Recipe, data: Data, size: int, name: str) -> Step:

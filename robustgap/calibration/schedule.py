@@ -70,6 +70,7 @@ def calibrate(
     hardware, start = check.value, check.first_seconds
     _say(f"Check passed on {hardware}: kernels run, and gradients and measures are right.")
     profile, models = Profile(hardware, on_slurm, time.time(), {"start": start}), _models(plan)
+    earlier = (profiles.load(runtime.out, hardware) or profile).models.copy()
     on_gpu, failed = hardware.kind == "cuda", False
     later = 1.0 if on_gpu else 0.5  # the time kept for a model's later trials, over its first
     with _scratch(runtime.out) as scratch:
@@ -83,6 +84,8 @@ def calibrate(
                 _say(f"{model.name} {how}: {found.failure}")
             if found.value:
                 profile.models[model.key] = timing = found.value
+                if model.key in earlier and earlier[model.key].precision == timing.precision:
+                    profiles.inherit(timing, earlier[model.key])
                 _say(f"{model.name}, in {timing.precision}: {_step_time(timing, 'eager')}")
                 profiles.save(runtime.out, profile)
         if not (on_gpu or on_slurm or plan.induced):
@@ -100,12 +103,12 @@ def calibrate(
             mode = "graph" if _mode(model, timing, on_gpu) == "graph" else "eager"
             limit = left() / (1 + len(timed))
             found = trials.run("modes.try_sharing", limit, runtime, recipe, mode, counts)
-            timing.slowdown = found.value or {}
+            timing.slowdown = found.value or timing.slowdown
             if not found.value:
                 _say(f"{model.name}: several runs at once were not timed, since {found.failure}")
     profiles.save(runtime.out, profile)
-    # Compiling can take minutes, so the costliest model goes first.
-    for model, timing in sorted(modes, key=lambda pair: -_hours(*pair)):
+    # Compiling can take minutes, so a second calibration goes on with the models that are left.
+    for model, timing in sorted(modes, key=lambda m: ("compiled" in m[1].modes, -_hours(*m))):
         if runtime.compile != "graph":
             _try_mode(model, timing, "compiled", left(), runtime)
     path = profiles.save(runtime.out, profile)
@@ -128,10 +131,15 @@ def _try_mode(model: Model, timing: Timing, mode: str, seconds: float, runtime: 
     batch_sizes = list(dict.fromkeys(max(2, size) for size in (timing.batch_size, *others)))
     settings = model.reference, timing, mode, batch_sizes
     found = trials.run("modes.try_mode", seconds, runtime, *settings)
-    if found.value and found.failure in (None, trials.OUT_OF_TIME):
+    # The largest batch may not fit beside the eager step that it is compared with.
+    unfinished = found.failure == trials.OUT_OF_TIME or "OutOfMemory" in str(found.failure)
+    if found.value and (unfinished or not found.failure):
         timing.modes[mode] = found.value
         _say(f"{model.name}: {_step_time(timing, mode)} Its gradients agree with eager's.")
+    elif unfinished and mode in timing.modes:
+        _say(f"{model.name}: mode {mode} counts as the last calibration found it.")
     else:
+        timing.modes.pop(mode, None)
         timing.declined[mode] = str(found.failure)
         _say(f"{model.name}: mode {mode} does not count, since {found.failure}")
 
@@ -140,7 +148,8 @@ def _counts(timing: Timing, hardware: profiles.Hardware, workers: int, cores: in
     """The numbers of runs to try at once. On a GPU each needs a core, and room for its memory."""
     if hardware.kind == "cpu":
         return sorted({1, min(workers, MOST_ON_A_CPU)})
-    room = 0.9 * hardware.memory / timing.memory["device"] if timing.memory else 1
+    each = max(timing.memory["device"], *(mode.device_bytes for mode in timing.modes.values()))
+    room = 0.9 * hardware.memory / each
     return [count for count in COUNTS_ON_A_GPU if count <= max(1, min(cores, room))]
 
 

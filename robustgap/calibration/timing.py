@@ -36,7 +36,6 @@ from robustgap.training.step import Step
 
 TURN = 0.15  # seconds for which one thing is timed at a stretch
 ROUNDS = 3
-CUDA_CONTEXT_BYTES = 0.6e9  # which torch's own count leaves out
 
 
 def eager(
@@ -62,20 +61,23 @@ def eager(
         modes={"eager": Mode()},
     )
     recipes = [task.recipe for task in tasks]
-    with devices.cudnn_benchmark(True):
-        for _ in _steps(timing, step, recipes, device, fits(0.4)):
-            yield timing
-        _validation(timing, step, runtime, device, fits(0.5))
-    yield timing
+
+    def parts(step: Step) -> Iterator[None]:
+        with devices.cudnn_benchmark(True):
+            yield from _steps(timing, step, recipes, device, fits(0.4))
+            yield from _validation(timing, step, runtime, device, fits(0.5))
+        del step
+        run = Run(scratch / reference.id)
+        _overheads(timing, run, reference, runtime, device)
+        for task in {repr(task.measuring): task for task in tasks[::-1]}.values():
+            task = dataclasses.replace(task, recipe=reference)
+            yield from _measures(timing, task, run, runtime, device, fits(1))
+
+    progress = parts(step)
     del step
-    run = Run(scratch / reference.id)
-    _overheads(timing, run, reference, runtime, device)
-    for task in {repr(task.measuring): task for task in tasks[::-1]}.values():
-        task = dataclasses.replace(task, recipe=reference)
-        for _ in _measures(timing, task, run, runtime, device, fits(1)):
-            yield timing
-    timing.memory = _memory(recipes, timing, runtime, device)
-    yield timing
+    for _ in progress:  # the trial may be ended at any moment, and keeps what it has yielded
+        timing.memory = _memory(recipes, timing, runtime, device)
+        yield timing
 
 
 def _steps(
@@ -130,15 +132,15 @@ def _validation(
     runtime: Runtime,
     device: torch.device,
     fits: Callable[[float], bool],
-) -> None:
+) -> Iterator[None]:
     recipe = step.recipe
     wanted = {
         estimates.validation_images(recipe),
         min(runtime.history_size, sizes(recipe.dataset).train),
     }
     last, each = 0.0, 0.0
-    for count in sorted({4, 32, *wanted} - {0}):
-        if timing.validation and not fits(2 * each * count):
+    for count in sorted({2, 8, 32, *wanted} - {0}):
+        if len(timing.validation) > 1 and not fits(2 * each * count):
             return
         images = workload.batches_of(recipe, count, device).train
         work = partial(
@@ -152,6 +154,7 @@ def _validation(
         seconds(work, device)
         last = timing.validation[str(count)] = seconds(work, device, ROUNDS * TURN)
         each = last / count
+        yield
 
 
 def _overheads(
@@ -253,7 +256,7 @@ def _memory(
     )
     host = peak + 2 * (estimates.state_bytes(largest) or 0)  # states that wait for a slow disk
     if device.type == "cuda":
-        return {"host": host, "device": torch.cuda.max_memory_reserved(device) + CUDA_CONTEXT_BYTES}
+        return {"host": host, "device": workload.device_bytes(device)}
     if str(largest.batch_size) not in timing.modes["eager"].steps:
         host = max(host, estimates.host_bytes(largest, runtime.eval_batch_size, True) or 0)
     return {"host": host}

@@ -17,6 +17,7 @@ from robustgap.training.step import Step
 
 # An attack this small costs the same as any other, and leaves results that can be compared.
 TINY_EPS = 1e-6
+CUDA_CONTEXT_BYTES = 0.6e9  # which torch's own count leaves out
 
 
 def made_up(known: Sizes, device: torch.device) -> Data:
@@ -27,10 +28,9 @@ def made_up(known: Sizes, device: torch.device) -> Data:
         return Images(x, torch.randint(known.classes, (count,), generator=generator), device)
 
     splits = images(known.train), images(known.val), images(known.test)
-    channels = known.shape[0]
-    return Data(
-        *splits, None, known.classes, (0.5,) * channels, (0.25,) * channels, "made up", None
-    )
+    # Unequal, so that a mix-up of channels shows.
+    mean = tuple(0.3 + 0.4 * (1 + channel) / known.shape[0] for channel in range(known.shape[0]))
+    return Data(*splits, None, known.classes, mean, tuple(m / 2 for m in mean), "made up", None)
 
 
 def batches_of(recipe: Recipe, images: int, device: torch.device) -> Data:
@@ -76,3 +76,8 @@ def difference(found: list[Tensor], expected: list[Tensor]) -> float:
         torch.cat([t.detach().cpu().double().flatten() for t in side]) for side in (found, expected)
     )
     return float((ours - theirs).norm() / theirs.norm())
+
+
+def device_bytes(device: torch.device) -> float:
+    """The most that this process has held of a GPU."""
+    return torch.cuda.max_memory_reserved(device) + CUDA_CONTEXT_BYTES

@@ -17,6 +17,7 @@ WORDS = ("gres", "partition", "account", "qos", "constraint", "mem")
 REQUEST_KEYS = (*WORDS, "time", "cpus", "flags", "setup", "runs_per_gpu")
 OPTIONAL_COUNTS = ("runs_per_job", "max_jobs", "max_array", "parallel")
 COUNTS = ("warning_seconds", "max_stalls", "submit_seconds")
+MOST_RUNS_PER_GPU = 64
 # The jobs are found, chained and warned through these.
 OWN_FLAGS = ("array", "dependency", "job-name", "output", "error", "signal", "wait", "clusters")
 
@@ -68,7 +69,7 @@ def read(settings: Settings) -> Local | Slurm:
         _known("cluster", node, ("backend", "workers", "runs_per_gpu"))
         return Local(
             checks.optional_whole("cluster.workers", node.get("workers")),
-            checks.whole("cluster.runs_per_gpu", node.get("runs_per_gpu", 1)),
+            _runs_per_gpu(node.get("runs_per_gpu", 1)),
         )
     node = {"runs_per_gpu": 1} | node  # a site file may be a full copy of an earlier default
     others = ("backend", "hold", "models", "measure", "report", *OPTIONAL_COUNTS, *COUNTS)
@@ -126,7 +127,7 @@ def _request(*layers: Settings) -> Request:
     if not isinstance(setup, list) or not all(isinstance(line, str) for line in setup):
         raise Refusal(f"cluster.setup={setup} cannot be used: give a list of quoted shell lines.")
     given = {name: value for name, value in flags.items() if not (value is None or value is False)}
-    at_once = checks.whole("cluster.runs_per_gpu", node["runs_per_gpu"])
+    at_once = _runs_per_gpu(node["runs_per_gpu"])
     return Request(
         tuple((name, _flag_value(name, value)) for name, value in sorted(given.items())),
         _minutes(node["time"]),
@@ -134,6 +135,16 @@ def _request(*layers: Settings) -> Request:
         tuple(setup),
         at_once,
     )
+
+
+def _runs_per_gpu(value: object) -> int:
+    count = checks.whole("cluster.runs_per_gpu", value)
+    if count > MOST_RUNS_PER_GPU:
+        raise Refusal(
+            f"cluster.runs_per_gpu={count} would start as many processes for each GPU. "
+            f"Give {MOST_RUNS_PER_GPU} or fewer."
+        )
+    return count
 
 
 def _flag_name(key: object) -> str:

@@ -11,7 +11,7 @@ from robustgap.config.recipe import Attack
 from robustgap.devices import autocast, exact_float32
 from robustgap.models.building import Normalize
 from robustgap.models.convs import FastConv, fast_form
-from robustgap.models.fusion import duplicate, fold_into, fold_pairs, same_logits
+from robustgap.models.fusion import copy_all, duplicate, fold_into, fold_pairs, same_logits
 from robustgap.models.layout import allows_channels_last, set_layout
 
 
@@ -74,8 +74,7 @@ class FrozenCopy:
     def refresh(self) -> None:
         """Take the model's present weights, in place, so that compiled code stays valid."""
         source = _tensors(self.model)
-        if self.copies:
-            torch._foreach_copy_(list(self.copies.values()), [source[name] for name in self.copies])
+        copy_all(self.copies.values(), [source[name] for name in self.copies])
         for name, tensor in self.shared.items():
             if tensor.data_ptr() != source[name].data_ptr():  # a layer may rebind its weight
                 tensor.data = source[name].data

@@ -1,8 +1,8 @@
 """Batch norm folded into the layer before it. The pairs come from the traced graph."""
 
 import copy
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -78,9 +78,21 @@ def fold_into(targets: Sequence[Any], layers: Sequence[Any], bns: Sequence[Any])
     bias = joined([layer.bias for layer in layers], 0)
     bias.sub_(torch.cat([bn.running_mean for bn in bns])).mul_(scale)
     bias.add_(joined([bn.bias for bn in bns], 0))
-    torch._foreach_copy_([target.bias for target in targets], bias.split(sizes))
+    copy_all([target.bias for target in targets], bias.split(sizes))
     for target, layer, part in zip(targets, layers, scale.split(sizes), strict=True):
         torch.mul(layer.weight, part.view(-1, *[1] * (layer.weight.dim() - 1)), out=target.weight)
+
+
+def copy_all(targets: Iterable[Tensor], sources: Iterable[Tensor]) -> None:
+    """One launch for each pair of dtypes.
+
+    Older releases of torch's CUDA kernel write every target in the dtype of the first.
+    """
+    groups = defaultdict(list)
+    for target, source in zip(targets, sources, strict=True):
+        groups[target.dtype, source.dtype].append((target, source))
+    for pairs in groups.values():
+        torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
 
 
 def fuse(model: nn.Module, x: Tensor) -> nn.Module:

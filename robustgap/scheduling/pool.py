@@ -71,8 +71,11 @@ class Pool:
                 self._start(slot)
             while left and not self._stopped():
                 yield from self._assign(waiting, untrained)
-                ready = wait([worker.pipe for worker in self.workers.values()], timeout=0.5)
-                for slot in [slot for slot, w in self.workers.items() if w.pipe in ready]:
+                wait([worker.pipe for worker in self.workers.values()], timeout=0.5)
+                for slot, worker in list(self.workers.items()):
+                    # A plug-in's forked child may keep a dead worker's pipe open.
+                    if worker.process.is_alive() and not worker.pipe.poll():
+                        continue
                     if event := self._receive(slot, more=bool(waiting)):
                         if event.kind != "epoch":
                             untrained.discard(event.task.id)
@@ -134,9 +137,11 @@ class Pool:
     def _receive(self, slot: int, more: bool) -> Event | None:
         worker, runtime = self.workers[slot], self.slots[slot]
         task = worker.task
-        try:
-            kind, content = worker.pipe.recv()
-        except (EOFError, ConnectionError):
+        kind, content = "", ""
+        with suppress(EOFError, ConnectionError):
+            if worker.pipe.poll():
+                kind, content = worker.pipe.recv()
+        if not kind:
             # When a whole job or terminal is killed, the workers may go first. No run is to blame.
             time.sleep(1)
             kind = "died" if worker.ready else "refused"

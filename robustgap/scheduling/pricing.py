@@ -16,10 +16,15 @@ from robustgap.data.sizes import sizes
 from robustgap.scheduling import estimates, local
 from robustgap.scheduling.survey import Standing
 from robustgap.store import profiles, values
-from robustgap.store.profiles import Profile, Timing, at
+from robustgap.store.profiles import Curve, Profile, Timing, at
 from robustgap.store.run import Run
 
 VALIDATION_PASSES = 22  # an image: PGD-10, and the clean and the attacked logits
+FARTHEST = 20  # times the largest size that was timed
+ROUGH = (
+    ", but only roughly: part of the work was not timed, or only at a much smaller size "
+    "(calibrate this study, with a larger minutes=)"
+)
 
 
 @dataclass(frozen=True)
@@ -65,11 +70,11 @@ def price(
         if standing.stage != "train" and standing.state not in ("damaged", "diverged"):
             result = Run.at(runtime.out, task.id).result()
             timed += [(task.recipe, result.seconds)] if result else []
-    places = [_place(task, runtime, site, len(left)) for task, _ in left]
-    whole = [(task.recipe, task.recipe.epochs) for task, _ in left]
-    guesses = estimates.time_left(whole, timed, any(place.on_cpu for place in places)).each
     torch = version("torch")
     known = [p for p in profiles.load_all(runtime.out) if p.hardware.torch == torch]
+    places = [_place(task, runtime, site, len(left), known) for task, _ in left]
+    whole = [(task.recipe, task.recipe.epochs) for task, _ in left]
+    guesses = estimates.time_left(whole, timed, any(place.on_cpu for place in places)).each
     runs, once = {}, {}
     for (task, epoch), place, (seconds, basis) in zip(left, places, guesses, strict=True):
         profile = _profile_for(task.recipe, known, place, isinstance(site, Slurm))
@@ -104,10 +109,14 @@ def training_seconds(recipe: Recipe, timing: Timing, mode: str) -> float:
     return factor * (usual + (at(steps, rest) if rest else 0))
 
 
-def _place(task: Task, runtime: Runtime, site: Local | Slurm, tasks: int) -> Place:
+def _place(
+    task: Task, runtime: Runtime, site: Local | Slurm, tasks: int, known: Sequence[Profile]
+) -> Place:
     if isinstance(site, Slurm):
         request = site.request("train", task.labels.get("model"))
         on_cpu, count = runtime.device == "cpu", request.runs_per_gpu
+        if runtime.device == "auto" and not request.has_gpu:  # a site may grant one unasked
+            on_cpu = next((p.hardware.kind == "cpu" for p in known if p.on_slurm), False)
         threads = runtime.threads or max(1, (request.cpus or 1) // count)
         return Place(on_cpu, count, count, threads if on_cpu else None)
     if not local.has_no_gpu(runtime):
@@ -168,23 +177,32 @@ def _profiled(task: Task, epoch: int, runtime: Runtime, place: Place, profile: P
     # For what the calibration had no time for.
     batch = runtime.eval_batch_size
     a_pass = at(timing.modes["eager"].steps, batch) / batch / timing.reference_passes
+    reaches = [recipe.batch_size / max(map(int, timing.modes["eager"].steps))]
+
+    def seconds(curve: Curve | None, size: float, passes: float) -> float:
+        reaches.append(size / max(map(float, curve)) if curve else math.inf)
+        return at(curve, size) if curve else a_pass * passes
+
     validation = sum(
-        times
-        * (at(timing.validation, size) if timing.validation else a_pass * VALIDATION_PASSES * size)
+        times * seconds(timing.validation, size, VALIDATION_PASSES * size)
         for size, times in _evaluations(recipe, epoch, runtime).items()
+        if times
     )
-    measures = 0.0
-    for measure, passes in _measures(task, runtime):
-        curve = timing.measures.get(measure_key(measure))
-        measures += at(curve, passes) if curve else a_pass * passes
+    measures = sum(
+        seconds(timing.measures.get(measure_key(measure)), passes, passes)
+        for measure, passes in _measures(task, runtime)
+    )
+    rough = max(reaches) > FARTHEST or profiles.step_kind(recipe) not in timing.kinds
     measures += len(task.checkpoints) * timing.overhead.get("probe", 0)
 
     share = _slowdown(timing, place) / min(place.runs_per_gpu, place.at_once)
     stages = {"training": training, "validation": validation, "measures": measures}
-    memory = timing.memory or {"host": estimates.host_bytes(recipe, batch, place.on_cpu) or 0}
+    memory = dict(timing.memory)
+    if "device" in memory and mode in timing.modes:
+        memory["device"] = max(memory["device"], timing.modes[mode].device_bytes)
     return Cost(
         {stage: share * seconds for stage, seconds in stages.items()},
-        f"calibrated on {profile.hardware}, in mode {mode}",
+        f"calibrated on {profile.hardware}, in mode {mode}" + ROUGH * rough,
         {where: place.runs_per_gpu * size for where, size in memory.items()},
     )
 

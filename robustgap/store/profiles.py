@@ -1,20 +1,24 @@
 """What `calibrate` found on a device: one file for each device model and version of torch."""
 
+import logging
 import math
 import platform
 import re
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
 from robustgap.config.identity import fingerprint
 from robustgap.config.recipe import Recipe
 from robustgap.config.records import from_record, to_record
-from robustgap.store.files import damaged, exclusive, write_json
+from robustgap.errors import Refusal, first_line
+from robustgap.store.files import exclusive, write_json
 from robustgap.store.run import FORMAT, read_versioned
 
 MARGIN = 0.9  # another mode must take less than this share of eager's time, to beat the noise
+
+log = logging.getLogger(__name__)
 
 Curve = dict[str, float]
 """Seconds by a size, such as the batch's. JSON makes the sizes text."""
@@ -39,6 +43,7 @@ class Mode:
 
     setup_seconds: float = 0.0
     steps: Curve = field(default_factory=dict)  # of the `reference` kind, by batch size
+    device_bytes: float = 0.0
 
 
 @dataclass
@@ -145,27 +150,39 @@ def load_all(out: Path) -> list[Profile]:
     return sorted(found, key=lambda profile: -profile.time)
 
 
+def inherit(timing: Timing, old: Timing) -> None:
+    """Keep what an earlier calibration found, until this one finds it again."""
+    for name, curve in old.measures.items():
+        timing.measures[name] = curve | timing.measures.get(name, {})
+    if (old.reference, old.batch_size) == (timing.reference, timing.batch_size):
+        timing.kinds = old.kinds | timing.kinds
+    for name, mode in old.modes.items():
+        eager = timing.modes["eager"].steps
+        steps = {n: share_of_eager(old, name, int(n)) * at(eager, int(n)) for n in mode.steps}
+        timing.modes.setdefault(name, replace(mode, steps=steps))
+    timing.slowdown = old.slowdown
+
+
 def save(out: Path, profile: Profile) -> Path:
-    """Keep what the file holds of other models, and the measures of other studies."""
+    """What the file holds of other models is kept."""
     path = path_of(out, profile.hardware)
     with exclusive(path.with_name(".lock"), "saving a profile"):
-        record = to_record(profile)
-        for key, old in (_read(path) or profile).models.items():
-            new = record["models"].setdefault(key, to_record(old))
-            for name, curve in old.measures.items():
-                new["measures"][name] = curve | new["measures"].get(name, {})
-            if (old.reference, old.batch_size) == (new["reference"], new["batch_size"]):
-                new["kinds"] = old.kinds | new["kinds"]
-        write_json(path, {"format": FORMAT, "profile": record})
+        whole = replace(profile, models=(_read(path) or profile).models | profile.models)
+        write_json(path, {"format": FORMAT, "profile": to_record(whole)})
     return path
 
 
 def _read(path: Path) -> Profile | None:
-    record = read_versioned(path)
+    """A profile only saves time, so one that cannot be read must not stop a training."""
     try:
+        record = read_versioned(path)
         return from_record(Profile, record["profile"]) if record else None
-    except (KeyError, TypeError, ValueError) as error:
-        raise damaged(path, repr(error)) from None
+    except (Refusal, KeyError, TypeError, ValueError) as error:
+        cause = first_line(error).partition(" It was left")[0]
+        log.warning(
+            "The profile %s is ignored; calibrate again to replace it. %s", path.name, cause
+        )
+        return None
 
 
 @cache

@@ -4,6 +4,7 @@ Each means is rehearsed before training starts, so a failure costs nothing but t
 full batches only; an epoch's short last batch runs eagerly.
 """
 
+import gc
 import logging
 import os
 import random
@@ -119,6 +120,7 @@ def _capture(step: Step, x: Tensor, y: Tensor) -> None:
                     torch.cuda.set_sync_debug_mode("default")
                 step.model.zero_grad()
         torch.cuda.current_stream().wait_stream(side)
+        gc.collect()  # freeing an earlier run's graph during the recording would spoil it
         with torch.cuda.graph(graph):
             loss = step.backward(x, y)
     gradients = {p: p.grad for p in step.model.parameters()}

@@ -192,7 +192,8 @@ def test_queued_jobs_run_the_code_that_was_submitted(desk, slurm):
 
 
 def test_a_calibration_runs_in_a_job_and_prices_the_study(desk, slurm):
-    arguments = f"--config-dir={desk.conf}", "study=tiny", *ON_CPUS, "method=at", "compile=false"
+    site = "cluster=slurm", "cluster.gres=null"
+    arguments = f"--config-dir={desk.conf}", "study=tiny", *site, "method=at", "compile=false"
     said = desk.run("calibrate", *arguments)
     assert "Submitted 1 job" in said and "Check passed" in said and "Profile: " in said
     price = json.loads(desk.run("study", *arguments, "dry_run=true", "json=true"))

@@ -239,7 +239,7 @@ def test_the_papers_script_stops_at_missing_extra_data_and_says_what_to_do(tmp_p
 
 def test_the_papers_script_rehearses_on_this_machine(tmp_path):
     narrow = "method=at", "steps=1", "optimizer=sgd", "aug=none", "epochs=1", "measures=errors"
-    narrow += ("compile=false", "cluster.workers=1")
+    narrow += ("compile=false", "cluster.workers=1", "minutes=5")
     done = reproduce(tmp_path, "study=demo", "cluster=local", *narrow, "out=my results")
     assert done.returncode == 0, done.stderr
     assert (tmp_path / "my results/reports/demo/index.html").exists()

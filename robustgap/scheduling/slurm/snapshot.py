@@ -58,9 +58,12 @@ def take(root: Path, tasks: Sequence[Task], runtime: Runtime) -> Snapshot:
             f"Jobs run a copy of your plug-in folders, and {folder} has {MOST_ENTRIES:,} files or "
             "more. Keep the plug-ins in a smaller folder, and submit from a smaller one too."
         )
-    ignore = shutil.ignore_patterns("__pycache__")
-    shutil.copytree(PACKAGE, root / "robustgap", ignore=ignore)
-    shutil.copytree(CONF, root / "robustgap/conf", dirs_exist_ok=True)
+    # Contents only: an installed package may be read-only, and its copy is added to.
+    for source, place in (PACKAGE, root / "robustgap"), (CONF, root / "robustgap/conf"):
+        for path in source.rglob("*"):
+            if path.is_file() and path.suffix != ".pyc":
+                (place / path.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(path, place / path.relative_to(source))
     (root / "robustgap" / COMMIT_FILE).write_text(provenance()["commit"] or "")
     copies = {}
     for number, (folder, entries) in enumerate(listed.items()):
