@@ -20,7 +20,7 @@ from robustgap.store import profiles
 from robustgap.store.profiles import Profile, Timing
 from robustgap.store.run import Run
 
-SPARE_SECONDS = 12  # for this command's own start and end
+SPARE_SECONDS = 20  # for this command's own start and end
 COUNTS_ON_A_GPU, MOST_ON_A_CPU = (1, 2, 3, 4, 6, 8), 16  # of runs that are tried at once
 WORTH_SHARING = 1.1  # the gain in throughput for which more runs are advised
 

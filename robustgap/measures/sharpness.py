@@ -42,8 +42,8 @@ def _sharpness(probe: Probe, pgd: bool, rho: float, batch_size: int, adaptive: b
         if (length := norm(gradients)) == 0:
             continue
         for parameter, weight, g in zip(parameters, weights, gradients, strict=True):
-            direction = (g.double() / length).float()
-            parameter.add_(weight.abs() * direction if adaptive else direction, alpha=rho)
+            g.copy_(g.double().div_(length))  # in place, as a WRN's layers are large
+            parameter.add_(g.mul_(weight.abs()) if adaptive else g, alpha=rho)
         rises.append(probe.map(lambda x, y: loss(model(x), y), batch).mean() - before)
         for parameter, weight in zip(parameters, weights, strict=True):
             parameter.copy_(weight)
