@@ -6,7 +6,7 @@ import logging
 import math
 import sys
 from dataclasses import replace
-from importlib.util import find_spec
+from importlib.metadata import distributions
 from pathlib import Path
 
 import numpy as np
@@ -163,7 +163,8 @@ def test_robustbench_says_what_it_lacks(tmp_path, monkeypatch):
 
 
 def test_a_robustbench_model_loads_from_its_folder(tmp_path):
-    if find_spec("robustbench") is None:
+    # Not by import: torchattacks, which `make benchmark` installs, brings a part of that package.
+    if not any(distributions(name="robustbench")):
         pytest.skip("needs the robustbench extra")
     with pytest.raises(Refusal, match="Did you mean 'Wong2020Fast'"):
         zoo.load("wong2020fst", (3, 32, 32), 10, "linf", tmp_path)
