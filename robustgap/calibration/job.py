@@ -4,7 +4,6 @@ import dataclasses
 import math
 import os
 import time
-import uuid
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +16,7 @@ from robustgap.errors import Refusal
 from robustgap.scheduling import pool
 from robustgap.scheduling.slurm import commands, jobs, sending, snapshot, submitting
 from robustgap.scheduling.slurm.layout import Batch
+from robustgap.store.files import dated_name
 from robustgap.wording import many
 
 CPUS = 4  # so that up to four runs can be tried on the GPU at once
@@ -54,9 +54,7 @@ def submit(plan: Plan, runtime: Runtime, site: Slurm, seconds: float) -> bool:
         cpus = request.cpus or (CPUS if request.has_gpu else None)
         minutes = math.ceil(seconds / 60) + SPARE_MINUTES
         groups[dataclasses.replace(request, minutes=minutes, cpus=cpus)].append(task)
-    root = (
-        runtime.out / "profiles/jobs" / f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:8]}"
-    )
+    root = runtime.out / "profiles/jobs" / dated_name()
     code, logs = snapshot.take(root / "code", plan.tasks, runtime), {}
     for number, (request, tasks) in enumerate(groups.items()):
         folder, part = root / str(number), dataclasses.replace(plan, tasks=tuple(tasks))

@@ -31,7 +31,7 @@ from robustgap.store import values
 from robustgap.store.profiles import Mode, Timing, step_kind
 from robustgap.store.run import Run
 from robustgap.training import loop, monitoring
-from robustgap.training.setup import new_network, stored_network
+from robustgap.training.setup import stored_network
 from robustgap.training.step import Step
 
 TURN = 0.15  # seconds for which one thing is timed at a stretch
@@ -100,7 +100,7 @@ def _steps(
         last = curve[str(size)] = seconds(turns[size], device, TURN)
         yield
     size = timing.batch_size = max(size for size in turns if size <= timing.batch_size)
-    samples = {size: [curve[str(size)]] for size in turns}
+    samples = [curve[str(size)]]
 
     # A machine's speed drifts, so each kind takes turns with the reference.
     kinds = {step_kind(recipe): recipe for recipe in recipes}
@@ -112,16 +112,16 @@ def _steps(
         other()
         pairs = [[seconds(f, device, TURN) for f in (other, turns[size])] for _ in range(ROUNDS)]
         timing.kinds[kind] = statistics.median(ours / usual for ours, usual in pairs)
-        samples[size] += [usual for _, usual in pairs]
+        samples += [usual for _, usual in pairs]
         yield
     shapes = defaultdict(list)
     for _ in range(ROUNDS):
         if fits(max(first, sum(curve.values()) + len(curve) * TURN)):
             found = {size: seconds(turn, device, TURN) for size, turn in turns.items()}
-            samples[size].append(found[size])
+            samples.append(found[size])
             for each, elapsed in found.items():
                 shapes[each].append(elapsed / found[size])
-    usual = statistics.mean(samples[size])
+    usual = statistics.mean(samples)
     curve |= {str(each): usual * statistics.median(ratios) for each, ratios in shapes.items()}
     yield
 
@@ -138,7 +138,7 @@ def _validation(
         estimates.validation_images(recipe),
         min(runtime.history_size, sizes(recipe.dataset).train),
     }
-    last, each = 0.0, 0.0
+    each = 0.0
     for count in sorted({2, 8, 32, *wanted} - {0}):
         if len(timing.validation) > 1 and not fits(2 * each * count):
             return
@@ -152,8 +152,8 @@ def _validation(
             runtime.eval_batch_size,
         )
         seconds(work, device)
-        last = timing.validation[str(count)] = seconds(work, device, ROUNDS * TURN)
-        each = last / count
+        timing.validation[str(count)] = seconds(work, device, ROUNDS * TURN)
+        each = timing.validation[str(count)] / count
         yield
 
 
@@ -209,8 +209,7 @@ def _measures(
         }
         data = workload.made_up(dataclasses.replace(scaled, val=0), device)
         start = time.perf_counter()
-        stored_network(run, "init", task.recipe, data)
-        model = new_network(task.recipe, data).eval()
+        model = stored_network(run, "init", task.recipe, data)
         probe = Probe(
             model,
             data.train,

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from robustgap.config.component import Component
 from robustgap.config.measuring import Measuring
 from robustgap.config.recipe import Labels, Recipe
 
@@ -19,6 +20,11 @@ class Task:
     @property
     def id(self) -> str:
         return self.recipe.id
+
+    @property
+    def components(self) -> tuple[Component, ...]:
+        """The functions that it names."""
+        return self.recipe.model, self.recipe.method, *self.measuring.measures.values()
 
     @property
     def parent(self) -> str | None:

@@ -59,10 +59,8 @@ def _loss_and_gradients(
     model: nn.Module, parameters: list[nn.Parameter], batch: Images, at_once: int
 ) -> tuple[Tensor, list[Tensor]]:
     """Of the batch's mean loss, summed over pieces that fit in memory."""
-    losses, totals = (
-        [],
-        [torch.zeros_like(p) if p.grad is None else p.grad.zero_() for p in parameters],
-    )
+    losses = []
+    totals = [torch.zeros_like(p) if p.grad is None else p.grad.zero_() for p in parameters]
     for parameter, total in zip(parameters, totals, strict=True):
         parameter.grad = total
     for x, y in batch.batches(at_once):

@@ -11,10 +11,9 @@ SAFE_CHANNELS = 8
 def allows_channels_last(model: nn.Module) -> bool:
     """One answer for the whole network, since a conv also follows the layout of its input."""
     convs = [m for m in model.modules() if isinstance(m, nn.Conv2d) and m.weight.is_cpu]
+    # The stem has only the image's channels, and is safe unless it is a strided 1x1.
     if convs and (min(convs[0].kernel_size) > 1 or max(convs[0].stride) == 1):
-        del convs[
-            0
-        ]  # the stem has only the image's channels, and is safe unless it is a strided 1x1
+        del convs[0]
     return all(conv.in_channels >= SAFE_CHANNELS for conv in convs)
 
 

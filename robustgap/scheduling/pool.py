@@ -117,12 +117,11 @@ class Pool:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
         theirs.close()
 
-    def _retire(self, slot: int) -> int | None:
+    def _retire(self, slot: int) -> None:
         worker = self.workers.pop(slot)
         worker.process.kill()
         worker.process.join()
         worker.pipe.close()
-        return worker.process.exitcode
 
     def _assign(self, waiting: list[Task], untrained: set[str]) -> Iterator[Event]:
         for slot, worker in self.workers.items():

@@ -20,11 +20,7 @@ def check_code(tasks: Sequence[Task], runtime: Runtime) -> None:
     if runtime.tensorboard and tasks and find_spec("tensorboard") is None:
         raise Refusal("tensorboard=true needs the package: pip install tensorboard")
     component.search(runtime.import_paths)
-    targets = {
-        part.target
-        for task in tasks
-        for part in (task.recipe.model, task.recipe.method, *task.measuring.measures.values())
-    }
+    targets = {part.target for task in tasks for part in task.components}
     if "robustgap.measures.gap_autoattack" in targets and find_spec("pyautoattack") is None:
         raise Refusal("The AutoAttack gap needs its package: pip install pyautoattack")
     for target in sorted(targets):

@@ -4,6 +4,7 @@ import fcntl
 import json
 import logging
 import os
+import time
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -18,6 +19,11 @@ from robustgap.errors import Refusal
 TEMPORARY = ".*.tmp"
 
 log = logging.getLogger(__name__)
+
+
+def dated_name(*words: str) -> str:
+    """A folder name that is unique, and sorts by the time at which it was made."""
+    return "-".join([time.strftime("%Y%m%d-%H%M%S"), *words, uuid.uuid4().hex[:8]])
 
 
 def damaged(path: Path, cause: object) -> Refusal:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from robustgap.models.fusion import LAYERS
+from robustgap.models.fusion import LAYERS, copy_all
 from robustgap.training.methods import Loss
 
 
@@ -29,5 +29,5 @@ def awp_backward(model: nn.Module, loss: Loss, rho: float) -> Tensor:
         loss().backward()
     finally:
         with torch.no_grad():
-            torch._foreach_copy_(state, saved)
+            copy_all(state, saved)
     return unperturbed.detach()

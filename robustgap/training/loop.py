@@ -54,7 +54,7 @@ def train(
     with board.scalars(run, history, runtime.tensorboard) as to_board, checkpoints:
         for epoch in range(len(history) + 1, recipe.epochs + 1):
             began = time.perf_counter()
-            loss = train_epoch(step, recipe, data, epoch)
+            loss = _train_epoch(step, recipe, data, epoch)
             train_seconds = time.perf_counter() - began
             if not math.isfinite(loss) or not _finite(model):
                 break
@@ -81,7 +81,7 @@ def train(
     return result
 
 
-def train_epoch(
+def _train_epoch(
     step: Callable[[Tensor, Tensor, float], Tensor], recipe: Recipe, data: Data, epoch: int
 ) -> float:
     """The mean loss. Reading it is the epoch's one wait for the device."""

@@ -4,8 +4,6 @@ import dataclasses
 import os
 import shutil
 import sys
-import time
-import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -17,7 +15,6 @@ from robustgap.config.location import CONF, PACKAGE
 from robustgap.config.plan import Task
 from robustgap.config.runtime import Runtime
 from robustgap.errors import Refusal
-from robustgap.store.plans import study_folder
 from robustgap.store.provenance import COMMIT_FILE, provenance
 
 SMALL_BYTES = 2**18  # a larger file that is not Python, such as weights, is linked
@@ -39,11 +36,6 @@ class Snapshot:
         # An editable install may find its package by a hook, and be on no path.
         folders = dict.fromkeys([*swapped(runtime.import_paths), *self.copies.values()])
         return dataclasses.replace(runtime, import_paths=tuple(folders))
-
-
-def new_folder(out: Path, study: str) -> Path:
-    name = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:8]}"
-    return study_folder(out, study) / "code" / name
 
 
 def take(root: Path, tasks: Sequence[Task], runtime: Runtime) -> Snapshot:
@@ -81,12 +73,7 @@ def _plugin_files(tasks: Sequence[Task], runtime: Runtime) -> dict[Path, Path]:
     """Where each plug-in's module lies, without its suffix, and the folder that it is found in."""
     component.search(runtime.import_paths)
     found = {}
-    for target in {
-        part.target
-        for task in tasks
-        for part in (task.recipe.model, task.recipe.method, *task.measuring.measures.values())
-        if not part.built_in
-    }:
+    for target in {part.target for task in tasks for part in task.components if not part.built_in}:
         names = target.split(".")[:-1]
         spec = find_spec(names[0])
         for place in (spec.submodule_search_locations or [spec.origin or ""]) if spec else ():

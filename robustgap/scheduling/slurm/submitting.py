@@ -4,7 +4,6 @@ import dataclasses
 import os
 import shutil
 import time
-import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
@@ -21,7 +20,7 @@ from robustgap.scheduling.slurm import commands, jobs, sending, snapshot
 from robustgap.scheduling.slurm.layout import Batch, lay_out
 from robustgap.scheduling.slurm.ledger import Array, Job, Queue, has_submitted, read_queue, wanted
 from robustgap.scheduling.survey import Standing, survey
-from robustgap.store.files import exclusive, sweep
+from robustgap.store.files import dated_name, exclusive, sweep
 from robustgap.store.plans import save_plan, study_folder
 from robustgap.wording import many
 
@@ -123,7 +122,7 @@ def _send_all(
     """All or nothing, so that the next try is free to pack the runs another way."""
     out, keys = runtime.out, set()
     tasks = [task for batch in batches for pack in batch.packs for task in pack]
-    code = snapshot.take(snapshot.new_folder(out, plan.name), tasks, runtime)
+    code = snapshot.take(study_folder(out, plan.name) / "code" / dated_name(), tasks, runtime)
     try:
         for batch in batches:
             array = record(batch, plan, analysis)
@@ -150,7 +149,7 @@ def record(batch: Batch, plan: Plan, analysis: AnalysisSettings) -> Array:
         gives = {task.id: wanted(task) for pack in batch.packs for task in pack}
     elif batch.stage == "report":
         gives = {"report": (_report_digest(plan, analysis),)}
-    key = f"{time.strftime('%Y%m%d-%H%M%S')}-{batch.stage}-{uuid.uuid4().hex[:8]}"
+    key = dated_name(batch.stage)
     packs = tuple(tuple(task.id for task in pack) for pack in batch.packs)
     who = os.getuid(), time.time()
     return Array(plan.name, key, batch.stage, packs, gives, *who, cluster=commands.chosen_cluster())
