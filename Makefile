@@ -5,17 +5,22 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test benchmark gpu
+.PHONY: demo lint quick test benchmark gpu
 
 demo: .venv/.installed
 	$(BIN)/robustgap study study=demo
 
-# Three workers, since the tests of SLURM mostly wait.
-test: .venv/.installed-dev
+lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/mypy
+
+quick: lint
+	$(BIN)/pytest --numprocesses=2 -m "not slow"
+
+# Three workers, because the tests of SLURM mostly wait.
+test: lint
 	$(BIN)/pytest --numprocesses=3 --dist=loadgroup
 
 # The baseline's own requirements are years out of date, and its PGD needs none of them.

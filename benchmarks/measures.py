@@ -11,12 +11,12 @@ import torch
 
 from benchmarks.training import DEVICE, FAST, ratios, seconds
 from robustgap import devices, models
-from robustgap.config import catalogue
-from robustgap.config.measuring import Sampling
+from robustgap.config.measure_config import Sampling
+from robustgap.config.parsing import built_in_measures
 from robustgap.config.recipe import Attack
 from robustgap.data.images import Images
 from robustgap.measures.probe import Probe
-from robustgap.measures.running import compute
+from robustgap.measures.runner import compute
 
 
 def main():
@@ -35,7 +35,7 @@ def main():
             model(x[:64])
         # Its own predictions as labels give the sigma search a real threshold to cross.
         images = Images(x, torch.cat([model.eval()(part).argmax(1) for part in x.split(256)]))
-    measures = catalogue.named("kim2023")
+    measures = built_in_measures("kim2023")
 
     def take(chosen, precision):
         sampling, init = Sampling(len(x), args.few), model.state_dict()

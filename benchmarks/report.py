@@ -24,7 +24,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from robustgap.analysis import psi, total_tau, write_report
 from robustgap.analysis.columns import FACTORS
-from robustgap.analysis.context import Study
+from robustgap.analysis.study_table import StudyInfo
 
 PLAIN = "num_params path_norm log_prod_of_spec log_prod_of_fro euclid_init_norm"
 PLAIN += " boundary_thickness kl_divergence local_lip average_flat"
@@ -43,7 +43,7 @@ GRID = [
 ]
 
 
-def synthetic_study(rows: int, epochs: int = 200) -> tuple[pd.DataFrame, Study]:
+def synthetic_study(rows: int, epochs: int = 200) -> tuple[pd.DataFrame, StudyInfo]:
     """Invented numbers: two checkpoints a run, and as many seeds of the grid as `rows` needs."""
     rng = np.random.default_rng(0)
     cells = ((seed, *cell) for seed in itertools.count() for cell in itertools.product(*GRID))
@@ -82,7 +82,7 @@ def synthetic_study(rows: int, epochs: int = 200) -> tuple[pd.DataFrame, Study]:
     table["log_prod_of_fro"] += table["num_params"] / 1e6
     table["average_ce_pgd"] = table["train_robust_error"] / 40 + rng.normal(0, 0.03, len(table))
     rule = "the best epoch and the last"
-    return table, Study(FACTORS, len(table), "synthetic data", False, "none", rule, histories)
+    return table, StudyInfo(FACTORS, len(table), "synthetic data", False, "none", rule, histories)
 
 
 def measure(rows: int, folder: Path) -> str:

@@ -9,11 +9,13 @@ import tempfile
 import time
 from pathlib import Path
 
-import hydra
 import numpy as np
 
-from robustgap.config import arguments, composing, grid, location, reading
-from robustgap.scheduling import work
+from robustgap.config import grid
+from robustgap.config.compose import compose
+from robustgap.config.overrides import parse_command_line
+from robustgap.config.parsing import parse_runtime
+from robustgap.scheduling import stages
 from robustgap.store.run import Run
 
 RUN = "method=at", "steps=10", "optimizer=sgd", "batch_size=64", "aug=none", "extra_data=none"
@@ -27,19 +29,16 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         data = args.data or noise(Path(folder) / "noise.npz")
         given = "study=cifar_small", "dataset=npz", f"dataset.path={data}", "threads=1"
-        with hydra.initialize_config_dir(str(location.CONF), version_base="1.3"):
-            composed = composing.compose(
-                "study", arguments.normalize([*given, *RUN, *args.overrides])
-            )
-            tasks = grid.expand(composed).tasks
-        runtime = dataclasses.replace(reading.runtime(composed.settings), out=Path(folder))
+        composed = compose("study", parse_command_line([*given, *RUN, *args.overrides]).overrides)
+        tasks = grid.expand(composed).tasks
+        runtime = dataclasses.replace(parse_runtime(composed.settings), out=Path(folder))
         print("| seconds | training | validation | measures, of two checkpoints | whole run |")
         print("|---|--:|--:|--:|--:|")
         for task in tasks:
             began = time.perf_counter()
-            work.train_task(task, runtime)
+            stages.train_task(task, runtime)
             trained = time.perf_counter()
-            work.measure_task(task, runtime)
+            stages.measure_task(task, runtime)
             ended, run = time.perf_counter(), Run.at(runtime.out, task.id)
             steps, epochs = run.result().train_seconds, run.result().seconds
             cells = (f"{s:.1f}" for s in (steps, epochs - steps, ended - trained, ended - began))

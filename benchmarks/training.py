@@ -14,17 +14,18 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache
 
-import hydra
 import torch
 import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 from robustgap import devices, models
-from robustgap.config import composing, location, reading
+from robustgap.config.compose import compose
+from robustgap.config.conf_files import read_conf
+from robustgap.config.parsing import parse_component, parse_recipe
 from robustgap.config.runtime import Runtime
-from robustgap.models.layout import set_layout
-from robustgap.scheduling import estimates
-from robustgap.training.compiling import speed_up
+from robustgap.models.memory_format import set_memory_format
+from robustgap.scheduling import flops
+from robustgap.training.compile import speed_up
 from robustgap.training.step import Step
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -53,10 +54,10 @@ class Contestant:
 
 
 def network(name):
-    settings = location.built_in("model", name)
+    settings = read_conf("model", name)
     if name.startswith("tiny_"):
-        settings = settings | location.built_in("study", "cifar_small")["model"]
-    net = models.build(reading.component("model", settings), (3, 32, 32), 10)
+        settings = settings | read_conf("study", "cifar_small")["model"]
+    net = models.build(parse_component("model", settings), (3, 32, 32), 10)
     return models.with_normalization(net, [0.5] * 3, [0.25] * 3)
 
 
@@ -89,13 +90,12 @@ def baseline(who, model):
 
 def recipe(who):
     overrides = [f"method={who.method}", f"optimizer={'awp' if who.awp else 'sgd'}"]
-    with hydra.initialize_config_dir(str(location.CONF), version_base="1.3"):
-        return reading.recipe(composing.compose("train", overrides).settings)
+    return parse_recipe(compose("train", overrides).settings)
 
 
 def ours(who, model, x, y):
     devices.activate(Runtime(device=DEVICE.type))
-    set_layout(model, channels_last=True)
+    set_memory_format(model, channels_last=True)
     step = Step(model, recipe(who), who.precision, x[:2])
     if who.compile and set((notes := speed_up(step, x, y)).values()) != {"on"}:
         print(f"| {who} is not fully compiled: {notes} | | | | |", flush=True)
@@ -174,7 +174,7 @@ def race(field, rounds):
     for who in field:
         rate = who.batch_size / statistics.median(times[who])
         peak = peaks["bf16" if who.precision == "bf16" else "fp32"]
-        share = f"{rate * estimates.passes(recipe(who)) * counter.get_total_flops() / peak:.0%}"
+        share = f"{rate * flops.passes(recipe(who)) * counter.get_total_flops() / peak:.0%}"
         share += f" of {peak / 1e9:,.0f}"
         ratio = ratios(times[Contestant(who.model, who.batch_size, who.method)], times[who])
         if who.awp:

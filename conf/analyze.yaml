@@ -3,5 +3,5 @@ defaults:
   - grid
   - _self_
 
-table: null # anyone's CSV, TSV, Parquet or xlsx file, in place of a study
-columns: null # the table's measure columns; `measures=[a,b]` sets this when there is a table
+table: null # a CSV, TSV, Parquet or xlsx file to analyse instead of a study
+columns: null # that table's measure columns; 'measures=[a,b]' means the same

@@ -1,4 +1,5 @@
-# What every command shares. A dataset, and then a study, may change these defaults.
+# The settings that all commands share. A data set, and then a study, may change these defaults.
+# `--help` prints a key's lines as they are written here, so keep each description on its line.
 defaults:
   - _self_
   - model: resnet18
@@ -11,57 +12,56 @@ defaults:
   - measures: kim2023
   - dataset: cifar10
 
-# The recipe. With the groups above, these decide a run's weights and its id.
-eps: 8/255
-norm: linf # or l2
-steps: 10 # of the training attack
-step_size: null # eps/4, or eps if steps is 1
+# The recipe. Together with the groups above, these decide a run's weights and its id.
+eps: 8/255 # the radius of the attack, for images in [0, 1]
+norm: linf # linf or l2
+steps: 10 # the number of steps of the training attack
+step_size: null # null means eps/4, or eps if steps is 1
 epochs: 200
-lr: 0.1
-milestones: [0.5, 0.75] # fractions of the epochs, after which lr is multiplied by lr_decay
-lr_decay: 0.1
-seed: 0
-precision: auto # or fp32, bf16
-select_on: val # `test` picks the best epoch on test images, and the table says so
-keep_epochs: null # a list of epochs, or N for epoch 0 and every Nth
+lr: 0.1 # the initial learning rate
+milestones: [0.5, 0.75] # fractions of the epochs after which the learning rate drops
+lr_decay: 0.1 # the factor by which it drops
+seed: 0 # for the initial weights, the batches and the attacks
+precision: auto # auto, fp32 or bf16
+select_on: val # the images that choose the best epoch: val or test
+keep_epochs: null # further epochs to store: a list, or N for epoch 0 and every Nth
 dataset:
-  name: ???
-  path: null
-  train_size: null # all that validation leaves
-  val_size: null # a tenth of the training images, at most 1,024
-  test_size: null
-  limit: null # at most this many training and test images, where their size is null
+  name: ??? # set by dataset=OPTION
+  path: null # the file or folder, for npz, folder and reduced_imagenet
+  train_size: null # null means all training images that are not used for validation
+  val_size: null # null means a tenth of the training images, and at most 1,024
+  test_size: null # null means all test images
+  limit: null # caps the training and test sizes that are null
   split_seed: 0
-  mean: null # that of the training split
+  mean: null # one value per channel; null means that of the training split
   std: null
 extra_data:
-  name: null
-  path: null
-  size: null
+  name: null # set by extra_data=OPTION
+  path: null # the file, for npz and carmon
+  size: null # null means all extra images
 
-# How models are measured.
-probe:
-  examples: 5000
-  few_examples: 1000 # for the costly measures
+probe: # how models are measured
+  examples: 5000 # the number of training images that the measures use
+  few_examples: 1000 # the number that the costly measures use
   seed: 0
-  eps: null # the run's own
+  eps: null # the radius of the evaluation attack; null means the run's eps
   steps: 10
   step_size: null
 
 # Where and how work runs. None of these changes an id.
-out: outputs
-data_dir: data
-device: auto # or cpu, cuda, cuda:1
-threads: null
-compile: auto # the fastest mode that `calibrate` verified; or false, graph, true
-checkpoint_every: 1 # epochs between writes of the state that a run resumes from
-eval_batch_size: 256
+out: outputs # the folder for runs, studies and reports
+data_dir: data # the folder for downloaded and prepared data
+device: auto # auto, cpu, cuda, or a GPU such as cuda:1
+threads: null # the number of CPU threads; null means all
+compile: auto # false, graph, true, or auto for the fastest mode that `calibrate` verified
+checkpoint_every: 1 # epochs between the checkpoints that a run resumes from
+eval_batch_size: 256 # lower it if evaluation runs out of memory
 history_every: 1 # epochs between evaluations on the training and test subsets
-history_size: 1024
-tensorboard: false
-import_paths: [] # folders with your own functions; --config-dir and the current one are added
+history_size: 1024 # the size of those subsets
+tensorboard: false # also log the history for TensorBoard
+import_paths: [] # folders with your own functions, besides --config-dir and the current folder
 
-# Run folders hold the results, so Hydra makes no folder or log of its own.
+# The run folders hold all results, so Hydra makes no folder or log of its own.
 hydra:
   output_subdir: null
   run:
@@ -71,9 +71,3 @@ hydra:
     subdir: .
   job:
     chdir: false
-  help:
-    template: |
-      == Groups (group=option) ==
-      $APP_CONFIG_GROUPS
-      == Settings (key=value) ==
-      $CONFIG

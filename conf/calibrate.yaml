@@ -3,4 +3,4 @@ defaults:
   - study
   - _self_
 
-minutes: 8 # the most that it takes on one device
+minutes: 8 # the time limit for one device

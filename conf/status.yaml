@@ -3,4 +3,4 @@ defaults:
   - grid
   - _self_
 
-json: false
+json: false # print one JSON object, for scripts

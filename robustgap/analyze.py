@@ -8,30 +8,38 @@ robustgap analyze table=models.csv target=l_test-l_train 'factors=[lr,depth]' wh
 from pathlib import Path
 
 from robustgap import cli
-from robustgap.config import grid, reading
-from robustgap.config.composing import Composed
+from robustgap.config import grid
+from robustgap.config.analysis import ANALYSIS_KEYS
+from robustgap.config.compose import Config
+from robustgap.config.parsing import parse_analysis, parse_runtime
 from robustgap.errors import Refusal
-from robustgap.store.plans import keep_clear_of_studies
+from robustgap.scheduling.run_status import run_statuses
+from robustgap.store.studies import check_report_name
+
+KEYS = ("study", "name", "table", "columns", "out", "grid", *ANALYSIS_KEYS)
 
 
-def analyze(composed: Composed) -> None:
-    settings = composed.settings
-    out, analysis = reading.runtime(settings).out, reading.analysis(settings)
-    sources = sum(source is not None for source in (settings["table"], composed.choices["study"]))
+def analyze(config: Config) -> None:
+    settings = config.settings
+    out, analysis = parse_runtime(settings).out, parse_analysis(settings)
+    sources = sum(source is not None for source in (settings["table"], config.choices["study"]))
     if sources > 1 or (not sources and settings["name"] is None):
         raise Refusal("Give one of study=NAME, name=NAME of a study that has run, and table=FILE.")
     if settings["table"] is None:
-        from robustgap.scheduling.reporting import report_study
+        from robustgap.report import write_study_report
 
-        print(report_study(cli.study_plan(composed), out, analysis, grid.study_name(composed)))
+        plan = cli.study_plan(config)
+        statuses = run_statuses(plan.tasks, out)
+        print(write_study_report(plan, out, statuses, analysis, grid.study_name(config)))
         return
 
-    from robustgap.analysis import read_table, write_report
+    from robustgap.analysis import read_table
+    from robustgap.report import write_report
 
     file = Path(settings["table"]).expanduser()
     name = file.stem if settings["name"] is None else grid.folder_name(settings["name"])
     folder = out / "reports" / name
-    keep_clear_of_studies(out, name)
+    check_report_name(out, name)
     if (folder / "table.csv").resolve() == file.resolve():
         raise Refusal(f"The report would overwrite {file}. Give another name=.")
     table = read_table(file)
@@ -40,7 +48,7 @@ def analyze(composed: Composed) -> None:
 
 
 def main() -> None:
-    cli.run("analyze", analyze, __doc__)
+    cli.run("analyze", analyze, __doc__, KEYS)
 
 
 if __name__ == "__main__":

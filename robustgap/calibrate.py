@@ -4,38 +4,51 @@ robustgap calibrate study=demo                                          on this 
 robustgap calibrate study=kim2023 cluster=slurm cluster.partition=gpu   in a job, and wait for it
 robustgap calibrate study=kim2023 compile=false minutes=4               eager mode only
 
-Afterwards `compile=auto` uses the fastest verified mode, and `dry_run=true` gives a measured price.
+Give it the same settings as the study (see `robustgap study --help`). Afterwards, `compile=auto`
+uses the fastest mode that passed the checks, and `dry_run=true` gives a measured cost.
 """
 
 import sys
+from typing import Annotated
+
+from pydantic import Field
 
 from robustgap import cli
-from robustgap.calibration import job, schedule
-from robustgap.config import checks, cluster, grid, reading
-from robustgap.config.composing import Composed
+from robustgap.calibration import calibrator, slurm_job
+from robustgap.config import cluster, grid
+from robustgap.config.compose import Config
+from robustgap.config.parsing import parse_runtime
+from robustgap.config.schema import PositiveFloat, parse
 from robustgap.errors import Refusal
 from robustgap.scheduling import local, preflight
 
+KEYS = ("study", "cluster", "minutes", "grid", "out", "device", "threads", "compile")
+Minutes = Annotated[PositiveFloat, Field(lt=24 * 60)]
 
-def calibrate(composed: Composed) -> None:
-    settings = composed.settings
+
+def calibrate(config: Config) -> None:
+    settings = config.settings
     for key in "dry_run", "json", "cancel":
         if settings[key]:
             raise Refusal(f"{key}=true is a setting of `robustgap study`. Remove it.")
-    runtime, site, plan = reading.runtime(settings), cluster.read(settings), grid.expand(composed)
-    seconds = 60 * checks.number("minutes", settings["minutes"], positive=True, below=24 * 60)
+    runtime, site, plan = (
+        parse_runtime(settings),
+        cluster.parse_cluster(settings),
+        grid.expand(config),
+    )
+    seconds = 60 * parse(Minutes, settings["minutes"], "minutes")
     preflight.check_code(plan.tasks, runtime)
     if isinstance(site, cluster.Slurm):
-        complete = job.submit(plan, runtime, site, seconds)
+        complete = slurm_job.submit(plan, runtime, site, seconds)
     else:
         slots = local.slots(runtime, site)
-        complete = schedule.calibrate(plan, slots[0], seconds, len(slots), local.cores())
+        complete = calibrator.calibrate(plan, slots[0], seconds, len(slots), local.cores())
     if not complete:
         sys.exit("Some models could not be timed. The lines above say why.")
 
 
 def main() -> None:
-    cli.run("calibrate", calibrate, __doc__)
+    cli.run("calibrate", calibrate, __doc__, KEYS)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from operator import attrgetter
 import torch
 from torch import nn
 
-from robustgap.config import component
+from robustgap.config.component import add_import_paths
 from robustgap.config.runtime import Runtime
 from robustgap.errors import Refusal, first_line
 from robustgap.store.profiles import Hardware, processor
@@ -26,7 +26,7 @@ BFLOAT16_FROM_PARAMETERS = {"cuda": 1_000_000, "cpu": 50_000}
 
 def activate(runtime: Runtime) -> torch.device:
     """Set this process up as `runtime` asks, and return its device."""
-    component.search(runtime.import_paths)
+    add_import_paths(runtime.import_paths)
     if runtime.threads:
         torch.set_num_threads(runtime.threads)
     device = choose(runtime.device)

@@ -1,59 +1,105 @@
-"""Take the measures that a run, or a model trained elsewhere, lacks, and print them all.
+"""Compute the missing measures of a run, or of a model trained elsewhere, and print them all.
 
-robustgap measure dataset=digits method=trades          the run with these settings
-robustgap measure run=1f0c2a9b7e44 early_stop=off       a run by its id; its last checkpoint
+robustgap measure dataset=digits method=trades          the run with these settings of `train`
+robustgap measure run=1f0c2a9b7e44 early_stop=off       the last checkpoint of a run, by its id
 robustgap measure -m method=at,mart dataset=digits measures=basic
 robustgap measure checkpoint=m.pt model=wrn34_10 dataset=cifar10     a file, or a folder of them
 robustgap measure robustbench=Rice2020Overfitting dataset=cifar10
 """
 
+import re
+
 from robustgap import cli
-from robustgap.config import grid, reading
-from robustgap.config.composing import Composed
+from robustgap.config import grid, measure_sources
+from robustgap.config.compose import Config
+from robustgap.config.parsing import parse_runtime
 from robustgap.config.plan import describe
 from robustgap.errors import Refusal
-from robustgap.scheduling import display, preflight
-from robustgap.scheduling.state import run_state
-from robustgap.scheduling.stored import stored_task
+from robustgap.scheduling import console, preflight
+from robustgap.scheduling.run_status import undamaged_status
+from robustgap.store.files import write_text
 from robustgap.store.run import Run
+from robustgap.store.studies import check_report_name
+
+KEYS = (
+    *("measures", "early_stop", "model", "dataset", "run", "checkpoint", "init", "robustbench"),
+    *("name", "probe", "eps", "norm", "precision"),
+    *("out", "data_dir", "device", "threads", "eval_batch_size", "import_paths"),
+)
 
 
-def measure(composed: Composed) -> None:
-    given = [key for key in ("run", "checkpoint", "robustbench") if composed.raw[key]]
+def measure(config: Config) -> None:
+    given = [key for key in ("run", "checkpoint", "robustbench") if config.raw[key]]
     if len(given) > 1:
         raise Refusal(f"{' and '.join(given)} each name what to measure. Give one of them.")
-    if composed.raw["init"] and given != ["checkpoint"]:
+    if config.raw["init"] and given != ["checkpoint"]:
         raise Refusal("init=FILE goes with checkpoint=FILE only. A run keeps its initial weights.")
     if given and given != ["run"]:
-        from robustgap.scheduling.outside import measure_outside  # imports torch
-
-        measure_outside(composed)
+        _measure_external(config)
     else:
-        measure_run(composed)
+        _measure_run(config)
 
 
-def measure_run(composed: Composed) -> None:
-    runtime = reading.runtime(composed.settings)
-    task = stored_task(composed) if composed.raw["run"] else grid.single_task(composed)
-    run = Run.at(runtime.out, task.id)
-    if run.result() is None:
+def _measure_run(config: Config) -> None:
+    runtime = parse_runtime(config.settings)
+    if config.raw["run"]:
+        run = Run.at(runtime.out, grid.folder_name(config.settings["run"]))
+        recipe, labels = run.recipe()
+        if recipe.id != run.id:
+            raise Refusal(f"{run.folder / 'run.json'} holds the recipe of run {recipe.id} instead.")
+        has_best = (result := run.result()) is None or result.best_epoch is not None
+        task = measure_sources.stored_task(config, recipe, labels, has_best)
+    else:
+        task = grid.single_task(config)
+        run = Run.at(runtime.out, task.id)
+    stage, computed = undamaged_status(run, task).stage, 0
+    if stage == "train":
         raise Refusal(
             f"Run {task.id} ({describe(task.labels)}) is not trained under {runtime.out}. "
-            "Give `robustgap train` the same settings first."
+            "First run `robustgap train` with the same settings."
         )
     print(f"run {task.id}: {describe(task.labels)}", flush=True)
-    computed = 0
-    if run_state(run, task).pending:
+    if stage:
         preflight.check([task], runtime)
-        from robustgap.scheduling import work  # imports torch
+        from robustgap.scheduling.stages import measure_task  # imports torch
 
-        computed = work.measure_task(task, runtime)
-    print(display.computed_line(computed))
-    print(display.outcome(run, task), flush=True)
+        computed = measure_task(task, runtime)
+    print(console.computed_line(computed))
+    print(console.run_summary(run, task), flush=True)
+
+
+def _measure_external(config: Config) -> None:
+    from robustgap.analysis.cells import csv_text
+    from robustgap.measures.external import measure_external  # imports torch
+
+    settings = config.settings
+    runtime, request = parse_runtime(settings), measure_sources.external_models(config)
+    stem = request.checkpoint.stem if request.checkpoint else "-".join(request.robustbench)
+    name = grid.folder_name(settings["name"] or re.sub(r"[^\w.+-]", "_", f"measured-{stem}")[:100])
+    check_report_name(runtime.out, name)
+    rows: list[dict[str, object]] = []
+    errors: list[Exception] = []
+    for result in measure_external(request, runtime):
+        if isinstance(result, Refusal):
+            errors.append(result)
+            continue
+        errors += filter(None, [result.measured.error])
+        rows += filter(None, [result.row(request)])
+        print(console.computed_line(result.measured.computed))
+        print(f"Errors and gap in percent; {request.measuring.attack}:")
+        print(console.value_lines(result.measured.values), flush=True)
+    if rows:
+        table = runtime.out / "reports" / name / "table.csv"
+        columns = list(dict.fromkeys(column for row in rows for column in row))
+        write_text(table, csv_text([columns, *([row.get(c) for c in columns] for row in rows)]))
+        print(f"Table: {table}", flush=True)
+    if errors:
+        bugs = (error for error in errors if not isinstance(error, Refusal))
+        raise next(bugs, Refusal("\n".join(dict.fromkeys(map(str, errors)))))
 
 
 def main() -> None:
-    cli.run("measure", measure, __doc__)
+    cli.run("measure", measure, __doc__, KEYS)
 
 
 if __name__ == "__main__":

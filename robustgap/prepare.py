@@ -7,27 +7,28 @@ robustgap prepare study=kim2023                         all that a study needs
 """
 
 from robustgap import cli
-from robustgap.config import grid, reading
-from robustgap.config.composing import Composed
+from robustgap.config import grid
+from robustgap.config.compose import Config
+from robustgap.config.parsing import parse_dataset, parse_extra_data, parse_runtime
 
 
-def prepare(composed: Composed) -> None:
-    from robustgap.data import preparing
+def prepare(config: Config) -> None:
+    from robustgap.data.load import prepare_data
 
-    settings = composed.settings
-    sources = [(reading.dataset(settings), reading.extra_data(settings))]
-    if composed.choices["study"]:
-        recipes = (task.recipe for task in grid.expand(composed).tasks)
+    settings = config.settings
+    sources = [(parse_dataset(settings), parse_extra_data(settings))]
+    if config.choices["study"]:
+        recipes = (task.recipe for task in grid.expand(config).tasks)
         sources = list(dict.fromkeys((recipe.dataset, recipe.extra_data) for recipe in recipes))
     covered = {dataset for dataset, extra in sources if extra}  # prepared along with their extra
     for dataset, extra in sources:
         if extra or dataset not in covered:
-            lines = preparing.prepare(dataset, extra, reading.runtime(settings).data_dir)
+            lines = prepare_data(dataset, extra, parse_runtime(settings).data_dir)
             print("\n".join(lines), flush=True)
 
 
 def main() -> None:
-    cli.run("prepare", prepare, __doc__)
+    cli.run("prepare", prepare, __doc__, ("dataset", "extra_data", "study", "grid", "data_dir"))
 
 
 if __name__ == "__main__":

@@ -13,23 +13,25 @@ from pathlib import Path
 from typing import Any
 
 from robustgap import cli
-from robustgap.config import checks, reading
-from robustgap.config.composing import Composed
+from robustgap.config.compose import Config
+from robustgap.config.parsing import parse_runtime
 from robustgap.config.plan import Plan
+from robustgap.config.schema import Flag, parse
 from robustgap.errors import Refusal
-from robustgap.scheduling import summary
-from robustgap.scheduling.slurm.ledger import Queue, read_queue
-from robustgap.scheduling.survey import STATES, Standing, survey, survey_folders
-from robustgap.store.plans import require_plan, study_names
+from robustgap.scheduling import console
+from robustgap.scheduling.run_status import run_status, run_statuses
+from robustgap.scheduling.slurm.job_queue import Queue, read_queue
+from robustgap.store.run import STATES, Run, RunStatus
+from robustgap.store.studies import require_plan, study_names
 
 Status = tuple[dict[str, Any], list[str]]  # for scripts, and for people
 
 
-def status(composed: Composed) -> None:
-    settings = composed.settings
-    out, as_json = reading.runtime(settings).out, checks.flag("json", settings["json"])
-    if composed.choices["study"] or settings["name"] is not None:
-        record, lines = _of_study(cli.study_plan(composed), out)
+def status(config: Config) -> None:
+    settings = config.settings
+    out, as_json = parse_runtime(settings).out, parse(Flag, settings["json"], "json")
+    if config.choices["study"] or settings["name"] is not None:
+        record, lines = _of_study(cli.study_plan(config), out)
     else:
         record, lines = _of_everything(out)
     print(json.dumps(record, indent=1) if as_json else "\n".join(lines))
@@ -37,25 +39,25 @@ def status(composed: Composed) -> None:
 
 def _of_study(plan: Plan, out: Path) -> Status:
     queue = read_queue(out)
-    standings = survey(plan.tasks, out, queue)
-    report = summary.report(plan.name, out, queue)
+    statuses = run_statuses(plan.tasks, out, queue)
+    report = console.report_status(plan.name, out, queue)
     record = {"study": plan.name, "trainings": len(plan.tasks), "models": len(plan.cells)}
     lines = [
-        summary.headline(plan, standings),
-        *summary.details(standings, queue),
-        *summary.strays(plan, queue),
-        summary.report_line(report),
+        console.headline(plan, statuses),
+        *console.detail_lines(statuses, queue),
+        *console.stray_job_lines(plan, queue),
+        console.report_line(report),
     ]
-    if any(standing.state in ("failed", "todo") for standing in standings):
+    if any(status.state in ("failed", "todo") for status in statuses):
         lines.append("The study's command runs what is failed or to do, and nothing else.")
-    others = {"report": report, "stray_jobs": summary.stray_jobs(plan, queue)}
-    return record | others | _runs(standings, queue), lines
+    others = {"report": report, "stray_jobs": console.stray_jobs(plan, queue)}
+    return record | others | _runs(statuses, queue), lines
 
 
 def _of_everything(out: Path) -> Status:
     queue, lines = read_queue(out), []
     studies: dict[str, dict[str, Any]] = {}
-    runs: dict[str, Standing] = {}
+    runs: dict[str, RunStatus] = {}
     for name in study_names(out):
         try:
             plan = require_plan(out, name)
@@ -63,36 +65,37 @@ def _of_everything(out: Path) -> Status:
             studies[name] = {"error": str(error)}
             lines.append(f"Study {name}: {error}")
             continue
-        found = survey(plan.tasks, out, queue)
-        studies[name] = {"counts": summary.counts(found)}
-        lines += [summary.headline(plan, found), *summary.strays(plan, queue)]
+        found = run_statuses(plan.tasks, out, queue)
+        studies[name] = {"counts": console.state_counts(found)}
+        lines += [console.headline(plan, found), *console.stray_job_lines(plan, queue)]
         # A run that two studies share is done only if it is done for both.
         runs |= {s.id: s for s in found if s.id not in runs or runs[s.id].state == "done"}
-    standings = [*runs.values(), *survey_folders(out, queue, skip=set(runs))]
-    standings.sort(key=lambda standing: STATES.index(standing.state))
-    started = [s for s in standings if s.state not in ("todo", "queued") or s.epoch]
+    unlisted = (f for f in sorted(out.glob("runs/[!.]*")) if f.is_dir() and f.name not in runs)
+    statuses = [*runs.values(), *(run_status(Run(folder), None, queue) for folder in unlisted)]
+    statuses.sort(key=lambda status: STATES.index(status.state))
+    started = [s for s in statuses if s.state not in ("todo", "queued") or s.epoch]
     lines = [
-        *(f"{standing.state:<9}{summary.line(standing)}" for standing in started),
-        *summary.failures(standings),
-        *summary.damaged(standings),
+        *(f"{status.state:<9}{console.status_line(status)}" for status in started),
+        *console.failure_lines(statuses),
+        *console.damaged_lines(statuses),
         *lines,
-        f"Runs under {out}: {summary.tally(standings) if standings else 'none'}.",
+        f"Runs under {out}: {console.tally(statuses) if statuses else 'none'}.",
     ]
-    if queue.error and summary.counts(standings)["unknown"]:
+    if queue.error and console.state_counts(statuses)["unknown"]:
         lines.append(f"SLURM cannot be asked: {queue.error}.")
-    return {"studies": studies} | _runs(standings, queue), lines
+    return {"studies": studies} | _runs(statuses, queue), lines
 
 
-def _runs(standings: Sequence[Standing], queue: Queue) -> dict[str, Any]:
+def _runs(statuses: Sequence[RunStatus], queue: Queue) -> dict[str, Any]:
     return {
-        "counts": summary.counts(standings),
+        "counts": console.state_counts(statuses),
         "scheduler_error": queue.error,
-        "runs": [dataclasses.asdict(standing) for standing in standings],
+        "runs": [dataclasses.asdict(status) for status in statuses],
     }
 
 
 def main() -> None:
-    cli.run("status", status, __doc__)
+    cli.run("status", status, __doc__, ("study", "name", "grid", "out", "json"))
 
 
 if __name__ == "__main__":

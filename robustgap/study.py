@@ -13,48 +13,60 @@ import sys
 from contextlib import redirect_stdout
 
 from robustgap import cli
-from robustgap.config import checks, cluster, grid, reading
-from robustgap.config.composing import Composed
+from robustgap.config import cluster, grid
+from robustgap.config.analysis import ANALYSIS_KEYS
+from robustgap.config.compose import Config
+from robustgap.config.parsing import parse_analysis, parse_runtime
 from robustgap.config.plan import Plan
-from robustgap.config.runtime import Runtime
+from robustgap.config.runtime import RUNTIME_KEYS, Runtime
+from robustgap.config.schema import Flag, parse
 from robustgap.errors import Refusal
-from robustgap.scheduling import local, preflight, summary
-from robustgap.scheduling.preview import preview
-from robustgap.scheduling.slurm import submitting
-from robustgap.scheduling.slurm.ledger import Queue, read_queue
-from robustgap.scheduling.survey import survey
-from robustgap.store.plans import save_plan
-from robustgap.wording import many
+from robustgap.formatting import plural
+from robustgap.scheduling import console, local, preflight
+from robustgap.scheduling.dry_run import dry_run
+from robustgap.scheduling.run_status import NO_JOBS, run_statuses
+from robustgap.scheduling.slurm.job_queue import read_queue
+from robustgap.scheduling.slurm.submit import cancel_study, submit_study
+from robustgap.store.studies import save_plan
+
+KEYS = (
+    *("study", "cluster", "name", "grid", "dry_run", "json", "cancel", *grid.RECIPE_KEYS),
+    *("measures", "probe", "induced", *RUNTIME_KEYS, *ANALYSIS_KEYS),
+)
 
 
-def study(composed: Composed) -> None:
-    settings = composed.settings
-    runtime, dry_run = reading.runtime(settings), checks.flag("dry_run", settings["dry_run"])
-    as_json = checks.flag("json", settings["json"])
-    if as_json and not dry_run:
+def study(config: Config) -> None:
+    settings = config.settings
+    runtime = parse_runtime(settings)
+    is_dry, as_json, cancel = (parse(Flag, settings[k], k) for k in ("dry_run", "json", "cancel"))
+    if as_json and not is_dry:
         raise Refusal("json=true goes with dry_run=true. For progress: robustgap status json=true")
-    if checks.flag("cancel", settings["cancel"]):
-        if dry_run:
+    if cancel:
+        if is_dry:
             raise Refusal("cancel=true has no dry run. `robustgap status` shows what is queued.")
-        print(submitting.cancel(grid.study_name(composed), runtime.out))
+        print(cancel_study(grid.study_name(config), runtime.out))
         return
-    site, analysis, plan = cluster.read(settings), reading.analysis(settings), grid.expand(composed)
-    if dry_run:
+    site, analysis, plan = (
+        cluster.parse_cluster(settings),
+        parse_analysis(settings),
+        grid.expand(config),
+    )
+    if is_dry:
         with redirect_stdout(sys.stderr):  # a plug-in may print as it is imported
-            found = preview(plan, runtime, site, analysis)
+            found = dry_run(plan, runtime, site, analysis)
         print(json.dumps(found.record, indent=1) if as_json else "\n".join(found.lines))
         return
     failures = 0
     if isinstance(site, cluster.Local):
         failures = _run_here(plan, runtime, site)
-    elif submitting.submit(plan, runtime, site, analysis):
+    elif submit_study(plan, runtime, site, analysis):
         return
 
-    from robustgap.scheduling.reporting import report_study  # imports pandas
+    from robustgap.report import write_study_report  # imports pandas
 
-    print(report_study(plan, runtime.out, analysis))
+    print(write_study_report(plan, runtime.out, run_statuses(plan.tasks, runtime.out), analysis))
     if failures:
-        sys.exit(f"{many(failures, 'run')} failed. The same command retries what it can.")
+        sys.exit(f"{plural(failures, 'run')} failed. The same command retries what it can.")
 
 
 def _run_here(plan: Plan, runtime: Runtime, site: cluster.Local) -> int:
@@ -64,16 +76,16 @@ def _run_here(plan: Plan, runtime: Runtime, site: cluster.Local) -> int:
         bool(queue.live(t.id, "train") + queue.live(t.id, "measure")) for t in plan.tasks
     ):
         raise Refusal(
-            f"SLURM has jobs for {many(queued, 'run')} of this study, which would wait "
+            f"SLURM has jobs for {plural(queued, 'run')} of this study, which would wait "
             "for this machine. Add cluster=slurm, or end them first with cancel=true."
         )
-    standings = survey(plan.tasks, runtime.out, Queue([]))
-    pending = [task for task, s in zip(plan.tasks, standings, strict=True) if s.stage]
+    statuses = run_statuses(plan.tasks, runtime.out, NO_JOBS)
+    pending = [task for task, s in zip(plan.tasks, statuses, strict=True) if s.stage]
     preflight.check(pending, runtime)
     slots = local.slots(runtime, site) if pending else []
-    damaged = summary.damaged(standings)
+    damaged = console.damaged_lines(statuses)
     print(
-        summary.headline(plan, standings) + ("" if pending else " Nothing to train or measure."),
+        console.headline(plan, statuses) + ("" if pending else " Nothing to train or measure."),
         *damaged,
         sep="\n",
         flush=True,
@@ -83,7 +95,7 @@ def _run_here(plan: Plan, runtime: Runtime, site: cluster.Local) -> int:
 
 
 def main() -> None:
-    cli.run("study", study, __doc__)
+    cli.run("study", study, __doc__, KEYS)
 
 
 if __name__ == "__main__":

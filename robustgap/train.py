@@ -9,46 +9,50 @@ robustgap train dataset=npz dataset.path=my.npz model=tiny_cnn eps=4/255 epochs=
 import dataclasses
 
 from robustgap import cli
-from robustgap.config import grid, reading
-from robustgap.config.composing import Composed
-from robustgap.config.measuring import ERRORS
+from robustgap.config import grid
+from robustgap.config.compose import Config
+from robustgap.config.measure_config import ERRORS
+from robustgap.config.parsing import parse_runtime
 from robustgap.config.plan import Task, describe
-from robustgap.scheduling import display, preflight
-from robustgap.scheduling.state import run_state
+from robustgap.config.runtime import RUNTIME_KEYS
+from robustgap.scheduling import console, preflight
+from robustgap.scheduling.run_status import undamaged_status
 from robustgap.store.run import Run
 
+KEYS = (*grid.RECIPE_KEYS, "probe", *RUNTIME_KEYS)
 
-def checked_task(composed: Composed) -> Task:
-    task = grid.single_task(composed)
+
+def checked_task(config: Config) -> Task:
+    task = grid.single_task(config)
     only_errors = dataclasses.replace(
         task.measuring, measures={ERRORS: task.measuring.measures[ERRORS]}
     )
     task = dataclasses.replace(task, measuring=only_errors)
-    runtime = reading.runtime(composed.settings)
-    if run_state(Run.at(runtime.out, task.id), task).pending:
+    runtime = parse_runtime(config.settings)
+    if undamaged_status(Run.at(runtime.out, task.id), task).stage:
         preflight.check([task], runtime)
     return task
 
 
-def train(composed: Composed) -> None:
-    task, runtime = checked_task(composed), reading.runtime(composed.settings)
+def train(config: Config) -> None:
+    task, runtime = checked_task(config), parse_runtime(config.settings)
     run = Run.at(runtime.out, task.id)
-    state = run_state(run, task)
+    status = undamaged_status(run, task)
     print(f"run {task.id}: {describe(task.labels)}\nfolder {run.folder}", flush=True)
     trained = False
-    if state.pending:
-        from robustgap.scheduling import work  # imports torch
+    if status.stage:
+        from robustgap.scheduling import stages  # imports torch
 
-        with display.epochs(task.recipe.epochs, state.epoch) as on_epoch:
-            trained = work.train_task(task, runtime, on_epoch)
-        work.measure_task(task, runtime)
+        with console.epoch_progress(task.recipe.epochs, status.epoch or 0) as on_epoch:
+            trained = stages.train_task(task, runtime, on_epoch)
+        stages.measure_task(task, runtime)
     if not trained:
         print("Already trained: nothing to train.")
-    print(display.outcome(run, task), flush=True)
+    print(console.run_summary(run, task), flush=True)
 
 
 def main() -> None:
-    cli.run("train", train, __doc__, check=checked_task)
+    cli.run("train", train, __doc__, KEYS, check=checked_task)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,10 @@
+import itertools
 import os
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
-from helpers import ROOT
 
 # Tiny models gain nothing from threads, and the tests run side by side.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -10,9 +12,49 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 @pytest.fixture(scope="session")
 def test_data():
-    """The folder of public data and checkpoints that docs/extending.md describes."""
+    """The folder of public data and checkpoints that docs/development.md describes."""
     named = os.environ.get("ROBUSTGAP_TEST_DATA")
-    folder = Path(named or ROOT.parent / "shared" / "data")
+    folder = Path(named or Path(__file__).resolve().parents[2] / "shared" / "data")
     if not folder.is_dir():
         (pytest.fail if named else pytest.skip)(f"no test data at {folder} (ROBUSTGAP_TEST_DATA)")
     return folder.resolve()
+
+
+METHODS = [("standard", np.nan), ("at", 1), ("at", 10), ("trades", 1), ("trades", 10)]
+
+
+@pytest.fixture(scope="session")
+def study_table():
+    """Makes a study's table with a planted answer.
+
+    `planted` follows the gap, `model_only` knows the architecture and nothing else, and `noise`
+    knows nothing. The two checkpoints of a run share most of their luck.
+    """
+
+    def make(seeds=1, seed=0):
+        rng = np.random.default_rng(seed)
+        cells = itertools.product(["small", "medium", "wide"], METHODS, ["none", "flip"])
+        rows = []
+        for run, ((model, (method, steps), aug), repeat) in enumerate(
+            itertools.product(cells, range(seeds))
+        ):
+            width = ["small", "medium", "wide"].index(model)
+            luck = rng.normal(0, 2)
+            for checkpoint, stop in (("best", "on"), ("last", "off")):
+                gap = 8 + 12 * width + 4 * (aug == "none") + 3 * (stop == "off") + luck
+                gap = round(gap + rng.normal(0, 0.5), 2)
+                test = round((90 if method == "standard" else 50) + rng.normal(0, 3), 2)
+                rows.append(
+                    {"run_id": f"{run:03d}e5", "checkpoint": checkpoint, "model": model}
+                    | {"method": method, "steps": steps, "aug": aug, "early_stop": stop}
+                    | {"seed": repeat, "dataset": "digits", "eps": 8 / 255, "attack": "PGD-10"}
+                    | {"selected_on": "val", "epoch": 5, "test_size": 10_000, "flags": None}
+                    | {"train_robust_error": test - gap, "test_robust_error": test}
+                    | {"test_robust_acc": 100 - test, "gap": gap}
+                    | {"noise": rng.normal(), "model_only": width + rng.normal(0, 0.01)}
+                    | {"planted": -gap + rng.normal(0, 0.7)}
+                    | {"average_ce_pgd": (3 if method == "standard" else 0.5) + rng.random() / 2}
+                )
+        return pd.DataFrame(rows)
+
+    return make

@@ -7,6 +7,14 @@ from pathlib import Path
 
 import pytest
 
+from robustgap.analysis.study_table import collect_study
+from robustgap.config import grid
+from robustgap.config.compose import compose
+from robustgap.config.overrides import parse_command_line
+from robustgap.config.parsing import parse_runtime
+from robustgap.scheduling.run_status import run_statuses
+from robustgap.store.run import Run
+
 ROOT = Path(__file__).resolve().parent.parent
 
 
@@ -51,22 +59,16 @@ def refused(verb, *args, cwd, env=None):
 
 def composed(*args, verb="train"):
     """The settings that a command would see, in this process."""
-    import hydra
-
-    from robustgap.config import arguments, composing, location
-
-    with hydra.initialize_config_dir(str(location.CONF), version_base="1.3"):
-        return composing.compose(verb, arguments.normalize(args))
+    return compose(verb, parse_command_line(args).overrides)
 
 
 def planned(*args):
     """The plan that `robustgap study ARGS` would follow."""
-    import hydra
+    return grid.expand(composed(*args, verb="study"))
 
-    from robustgap.config import arguments, composing, grid, location
 
-    with hydra.initialize_config_dir(str(location.CONF), version_base="1.3"):
-        return grid.expand(composing.compose("study", arguments.normalize(args)))
+def collected(plan, out, collect=collect_study):
+    return collect(plan, out, run_statuses(plan.tasks, out))
 
 
 TINY = (
@@ -78,15 +80,11 @@ TINY = (
 
 @functools.cache
 def _tiny(args):
-    from robustgap.config import grid, reading
-
     settings = composed(*TINY, *args)
-    return grid.single_task(settings), reading.runtime(settings.settings)
+    return grid.single_task(settings), parse_runtime(settings.settings)
 
 
 def tiny(out, *args):
     """A quick task, its runtime and its run folder."""
-    from robustgap.store.run import Run
-
     task, runtime = _tiny(args)
     return task, dataclasses.replace(runtime, out=out), Run.at(out, task.id)

@@ -16,12 +16,12 @@ import pandas as pd
 import pytest
 import torch
 from helpers import ROOT, TINY, refused, run, start, tiny
-from slurm.harness import Desk, until
+from scheduling.slurm.harness import Desk, until
 
-from robustgap import devices
+from robustgap.__main__ import VERBS
+from robustgap.config.conf_files import known_keys
 from robustgap.config.runtime import Runtime
-from robustgap.errors import Refusal
-from robustgap.scheduling import pool, work
+from robustgap.scheduling import pool, stages
 from robustgap.store.files import atomic
 
 STUDY = (*(arg for arg in TINY if "steps" not in arg), "study=demo", "steps=2", "aug=none")
@@ -85,20 +85,30 @@ def test_help_shows_examples_and_imports_no_torch(tmp_path):
                 main()
             except SystemExit as end:
                 assert not end.code
-        import robustgap.scheduling.reporting
+        import robustgap.report
         assert "torch" not in sys.modules
     """
     env = {**os.environ, "PYTHONPATH": str(ROOT)}
     text = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=env, text=True)
     for verb in "train", "measure", "study", "status", "analyze", "prepare", "calibrate":
         assert f"\nrobustgap {verb} " in text
-    assert text.count("method: at, mart, standard, trades") == 7
+
+
+def test_help_lists_only_the_settings_that_a_command_uses(tmp_path):
+    helps = {verb: run(verb, "--help", cwd=tmp_path) for verb in VERBS}
+    keys = {verb: set(re.findall(r"^  (\w+):", text, re.MULTILINE)) for verb, text in helps.items()}
+    assert keys["status"] == {"study", "name", "grid", "out", "json"}
+    assert len(helps["status"].splitlines()) < 25
+    assert {"lr", "method"} <= keys["train"] and not {"bootstrap", "cluster"} & keys["train"]
+    assert "bootstrap" in keys["analyze"] and "lr" not in keys["analyze"] | keys["measure"]
+    assert set().union(*keys.values()) == known_keys() - {"hydra", "paper_grid"}
+    assert "pairing" in run("train", "-h", "-cd", ROOT / "examples/plugins", cwd=tmp_path)
 
 
 def test_sigkill_at_random_moments_and_a_rival_process_change_nothing(tmp_path):
     extra = ("method=trades", "optimizer=awp", "extra_data=heldout", "epochs=24")
     task, runtime, whole = tiny(tmp_path / "whole", *extra)
-    work.train_task(task, runtime)
+    stages.train_task(task, runtime)
     killed = tiny(tmp_path / "outputs", *extra)[2]
     chance = random.Random(0)
     for epoch in 1, 6:
@@ -223,7 +233,7 @@ def is_alive(status):
 @pytest.mark.parametrize("limit, given, threads", [("1", None, 1), ("", None, 8), ("1", 2, 2)])
 def test_omp_num_threads_limits_a_workers_threads(monkeypatch, limit, given, threads):
     monkeypatch.setenv("OMP_NUM_THREADS", limit)
-    slots = pool.share(Runtime(threads=given), ["cpu"] * 2, cores=16)
+    slots = pool.worker_runtimes(Runtime(threads=given), ["cpu"] * 2, cores=16)
     assert [slot.threads for slot in slots] == [threads] * 2
 
 
@@ -244,12 +254,3 @@ def test_a_gpu_that_runs_no_kernel_is_refused_by_every_command(tmp_path, verb):
     said = run(verb, *args, cwd=tmp_path, env={"PYTHONPATH": f"{tmp_path}:{ROOT}"}, code=2)
     assert "no kernel image" in said and "device=cpu" in said and "Traceback" not in said
     assert not (tmp_path / "outputs/runs").exists()
-
-
-def test_a_job_that_holds_a_gpu_does_not_fall_back_to_the_cpu(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
-    assert devices.choose("auto").type == "cpu"
-    monkeypatch.setenv("SLURM_JOB_GPUS", "0")
-    with pytest.raises(Refusal, match="holds a GPU"):
-        devices.choose("auto")
-    assert devices.choose("cpu").type == "cpu"

@@ -2,13 +2,15 @@
 
 import re
 import shlex
+from collections import Counter
 
 import pytest
 from helpers import ROOT, planned
 
 from robustgap import analysis
 from robustgap.__main__ import VERBS
-from robustgap.config import arguments
+from robustgap.config.conf_files import known_keys
+from robustgap.config.overrides import parse_command_line
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -37,8 +39,8 @@ def test_commands_use_verbs_keys_and_options_that_exist(tmp_path, monkeypatch):
     for command in commands:
         verb, *args = shlex.split(command, comments=True)
         assert verb in VERBS, command
-        keys = {arguments.root(arg) for arg in arguments.normalize(args) if "=" in arg}
-        assert keys <= arguments.known_keys() | {"hydra"}, command
+        keys = {override.root for override in parse_command_line(args).overrides}
+        assert keys <= known_keys() | {"hydra"}, command
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -63,3 +65,10 @@ def test_the_mini_page_shows_its_table_and_that_is_the_mini_study():
         row.measure: f"{row.value:z.2f} [{row.ci_low:z.2f}, {row.ci_high:z.2f}]"
         for row in analysis.total_tau(table).itertuples()
     }
+
+
+def test_the_package_keeps_the_rules_of_its_layout():
+    files = [path for path in ROOT.glob("robustgap/**/*.py") if path.name != "__init__.py"]
+    assert [name for name, n in Counter(path.name for path in files).items() if n > 1] == []
+    hydra = re.compile(r"^ *(from|import) (hydra|omegaconf)", re.MULTILINE)
+    assert [path.name for path in files if hydra.search(path.read_text())] == ["compose.py"]

@@ -2,3 +2,4 @@
 # Images in train/<class>/, and in test/<class>/ or val/<class>/. Give dataset.path.
 dataset:
   name: folder
+  path: null

@@ -6,6 +6,7 @@ defaults:
 
 dataset:
   name: reduced_imagenet
+  path: null
   val_size: 1024
   mean: [0.485, 0.456, 0.406]
   std: [0.229, 0.224, 0.225]

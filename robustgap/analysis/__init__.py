@@ -1,18 +1,25 @@
-"""Statistics and reports on a table of models. Nothing here imports torch."""
+"""Statistics on a table of models. Nothing here draws a figure or imports torch.
 
-from robustgap.analysis.api import (
-    cmi,
-    forward_selection,
-    kendall_tau,
-    partial_tau,
-    pi,
-    psi,
-    regressions,
-    sign_error,
-    total_tau,
-)
-from robustgap.analysis.reading import read_table
-from robustgap.analysis.report import write_report
+Each function takes a DataFrame and the columns to rank, by default all other numeric columns. Any
+field of `AnalysisSettings` can be a keyword: `psi(table, ["path_norm"], factors=["lr", "depth"])`.
+"""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+
+from robustgap.analysis.results_table import ResultsTable, build_results_table
+from robustgap.analysis.stats import correlation, kendall, mutual_information, regression, signs
+from robustgap.analysis.table_reader import read_table
+from robustgap.config.analysis import ANALYSIS_KEYS, AnalysisSettings, TauVariant
+from robustgap.config.schema import parse
+from robustgap.errors import Refusal, suggest
+
+if TYPE_CHECKING:
+    from robustgap.report import write_report
 
 __all__ = [
     "cmi",
@@ -27,3 +34,73 @@ __all__ = [
     "total_tau",
     "write_report",
 ]
+
+
+Measures = Sequence[str] | None
+
+
+def __getattr__(name: str) -> Any:
+    # `write_report` is public under this name too. The import is late, as it imports this package.
+    if name == "write_report":
+        from robustgap.report import write_report
+
+        return write_report
+    raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
+
+
+def _models(table: pd.DataFrame, measures: Measures, settings: dict[str, Any]) -> ResultsTable:
+    for key in sorted(settings.keys() - set(ANALYSIS_KEYS)):
+        raise Refusal(f"There is no setting '{key}'. {suggest(key, ANALYSIS_KEYS)}")
+    models = build_results_table(table, AnalysisSettings(**settings), measures)
+    return models.about(models.target)
+
+
+def kendall_tau(x: ArrayLike, y: ArrayLike, tau: str = "b") -> float:
+    """Kendall's tau-a or tau-b without the NaN rows; NaN if either side is constant."""
+    x, y = np.asarray(x, dtype=float), np.asarray(y, dtype=float)
+    if x.ndim != 1 or x.shape != y.shape:
+        raise Refusal(f"Give two sequences of one length, not shapes {x.shape} and {y.shape}.")
+    return kendall.tau(x, y, parse(TauVariant, tau, "tau"))
+
+
+def total_tau(table: pd.DataFrame, measures: Measures = None, **settings: Any) -> pd.DataFrame:
+    """Tau over all models, with a 95% interval from resampling runs."""
+    return correlation.total(_models(table, measures, settings))
+
+
+def psi(table: pd.DataFrame, measures: Measures = None, **settings: Any) -> pd.DataFrame:
+    """For each factor, the mean tau within groups of models that differ in it alone."""
+    return correlation.psi(_models(table, measures, settings))
+
+
+def pi(table: pd.DataFrame, measures: Measures = None, **settings: Any) -> pd.DataFrame:
+    """For each factor, the mean tau within its levels."""
+    return correlation.pi(_models(table, measures, settings))
+
+
+def partial_tau(table: pd.DataFrame, measures: Measures = None, **settings: Any) -> pd.DataFrame:
+    """Kendall's partial tau given the `control` column."""
+    return correlation.partial(_models(table, measures, settings))
+
+
+def cmi(table: pd.DataFrame, measures: Measures = None, **settings: Any) -> pd.DataFrame:
+    """Jiang et al.'s normalised conditional mutual information."""
+    return mutual_information.cmi(_models(table, measures, settings))
+
+
+def sign_error(table: pd.DataFrame, measures: Measures = None, **settings: Any) -> pd.DataFrame:
+    """Dziugaite et al.'s robust sign-error: its mean, 90th percentile and maximum."""
+    return signs.sign_error(_models(table, measures, settings))
+
+
+def regressions(table: pd.DataFrame, measures: Measures = None, **settings: Any) -> pd.DataFrame:
+    """Least squares `target ~ baseline + measure` among the robust models."""
+    fits = regression.fits(regression.sample(_models(table, measures, settings)))
+    return fits.drop(columns="errors")
+
+
+def forward_selection(
+    table: pd.DataFrame, measures: Measures = None, **settings: Any
+) -> pd.DataFrame:
+    """The best few measures among the robust models, with plain and nested cross-validation."""
+    return regression.forward_selection(regression.sample(_models(table, measures, settings)))

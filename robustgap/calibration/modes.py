@@ -16,11 +16,11 @@ from robustgap.calibration import workload
 from robustgap.calibration.workload import difference, seconds
 from robustgap.config.recipe import Recipe
 from robustgap.config.runtime import Runtime
-from robustgap.data.loading import Data
+from robustgap.data.images import Data
 from robustgap.errors import Refusal
-from robustgap.scheduling.worker import follow_parent, spawning
-from robustgap.store.profiles import Curve, Mode, Timing, at
-from robustgap.training import compiling
+from robustgap.scheduling.worker import exit_with_parent, spawn_context
+from robustgap.store.profiles import Curve, Mode, Timing, interpolate
+from robustgap.training.compile import speed_up
 from robustgap.training.step import Step
 
 TURN = 0.5  # seconds
@@ -50,7 +50,7 @@ def try_mode(
             turns = [workload.stepping(step, data, size) for step in (fast, plain)]
             pairs = [[seconds(turn, device, TURN) for turn in turns] for _ in range(ROUNDS)]
         ratio = statistics.median(ours / usual for ours, usual in pairs)
-        mode.steps[str(size)] = ratio * at(timing.modes["eager"].steps, size)
+        mode.steps[str(size)] = ratio * interpolate(timing.modes["eager"].steps, size)
         yield mode
         del fast, plain, turns
         gc.collect()  # a step and its graph form a cycle
@@ -60,7 +60,7 @@ def try_mode(
 def _in_mode(recipe: Recipe, data: Data, size: int, name: str) -> Step:
     step = workload.new_step(recipe, data)
     if name != "eager":
-        for means, note in compiling.speed_up(step, *data.train.batch(slice(size)), name).items():
+        for means, note in speed_up(step, *data.train.batch(slice(size)), name).items():
             if note != "on":
                 raise Refusal(f"{means} is {note}")
     return step
@@ -97,7 +97,7 @@ def try_sharing(
     runtime: Runtime, device: torch.device, recipe: Recipe, mode: str, counts: Sequence[int]
 ) -> Iterator[Curve]:
     """How much longer a step takes when each of `counts` processes takes steps at once."""
-    context, samples = spawning(), defaultdict(list)
+    context, samples = spawn_context(), defaultdict(list)
     with ExitStack() as stack:
         settings = 1, context, _prepare, (runtime, recipe, mode)
         runs = [stack.enter_context(ProcessPoolExecutor(*settings)) for _ in range(max(counts))]
@@ -119,7 +119,7 @@ _take: Callable[[], float]
 
 def _prepare(runtime: Runtime, recipe: Recipe, mode: str) -> None:
     global _take
-    follow_parent()
+    exit_with_parent()
     torch.backends.cudnn.benchmark = True
     device, size = devices.activate(runtime), max(2, recipe.batch_size)
     data = workload.batches_of(recipe, size, device)

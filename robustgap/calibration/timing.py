@@ -13,32 +13,33 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from robustgap import devices
 from robustgap.calibration import workload
 from robustgap.calibration.workload import seconds
-from robustgap.config.measuring import Sampling
-from robustgap.config.plan import Task
+from robustgap.config.measure_config import ERRORS, Sampling
+from robustgap.config.plan import Plan, Task
 from robustgap.config.recipe import Recipe
 from robustgap.config.runtime import Runtime
+from robustgap.data.datasets import dataset_sizes
 from robustgap.data.images import Images
-from robustgap.data.sizes import sizes
 from robustgap.measures.probe import Probe
-from robustgap.measures.running import compute
-from robustgap.scheduling import estimates, pricing
+from robustgap.measures.runner import compute
+from robustgap.scheduling import cost, flops
 from robustgap.store import values
 from robustgap.store.profiles import Mode, Timing, step_kind
 from robustgap.store.run import Run
-from robustgap.training import loop, monitoring
-from robustgap.training.setup import stored_network
+from robustgap.training import metrics, trainer
+from robustgap.training.factory import load_model
 from robustgap.training.step import Step
 
 TURN = 0.15  # seconds for which one thing is timed at a stretch
 ROUNDS = 3
 
 
-def eager(
+def time_eager(
     runtime: Runtime,
     device: torch.device,
     tasks: Sequence[Task],
@@ -56,7 +57,7 @@ def eager(
     timing = Timing(
         workload.precision_of(reference, step.model, data),
         step_kind(reference),
-        estimates.passes(reference),
+        flops.passes(reference),
         reference.batch_size,
         modes={"eager": Mode()},
     )
@@ -105,7 +106,7 @@ def _steps(
     # A machine's speed drifts, so each kind takes turns with the reference.
     kinds = {step_kind(recipe): recipe for recipe in recipes}
     timing.kinds[timing.reference] = 1.0
-    for kind, recipe in sorted(kinds.items(), key=lambda item: -estimates.passes(item[1])):
+    for kind, recipe in sorted(kinds.items(), key=lambda item: -flops.passes(item[1])):
         if kind == timing.reference or not fits(3 * ROUNDS * max(TURN, curve[str(size)])):
             continue
         other = workload.stepping(workload.new_step(recipe, data), data, max(2, size))
@@ -135,8 +136,8 @@ def _validation(
 ) -> Iterator[None]:
     recipe = step.recipe
     wanted = {
-        estimates.validation_images(recipe),
-        min(runtime.history_size, sizes(recipe.dataset).train),
+        flops.validation_images(recipe),
+        min(runtime.history_size, dataset_sizes(recipe.dataset).train),
     }
     each = 0.0
     for count in sorted({2, 8, 32, *wanted} - {0}):
@@ -144,7 +145,7 @@ def _validation(
             return
         images = workload.batches_of(recipe, count, device).train
         work = partial(
-            monitoring.split_errors,
+            metrics.split_errors,
             step.model,
             step.frozen,
             images,
@@ -165,7 +166,7 @@ def _overheads(
     runtime = dataclasses.replace(runtime, compile=False, tensorboard=False)
     data, ends = workload.batches_of(recipe, 2, device), []
     began = time.perf_counter()
-    result = loop.train(
+    result = trainer.train(
         run,
         recipe,
         {},
@@ -186,7 +187,7 @@ def _measures(
     device: torch.device,
     fits: Callable[[float], bool],
 ) -> Iterator[None]:
-    known, sampling, last = sizes(task.recipe.dataset), task.measuring.sampling, 0.0
+    known, sampling, last = dataset_sizes(task.recipe.dataset), task.measuring.sampling, 0.0
     few = min(sampling.few_examples, sampling.examples, known.train)
     samples: dict[tuple[str, float], list[float]] = defaultdict(list)
     parts = [part for part in (256, 64, 16, 4) if few // part >= 3] + [1] * ROUNDS
@@ -207,9 +208,9 @@ def _measures(
             else m
             for name, m in measuring.measures.items()
         }
-        data = workload.made_up(dataclasses.replace(scaled, val=0), device)
+        data = workload.synthetic_data(dataclasses.replace(scaled, val=0), device)
         start = time.perf_counter()
-        model = stored_network(run, "init", task.recipe, data)
+        model = load_model(run, "init", task.recipe, data)
         probe = Probe(
             model,
             data.train,
@@ -228,8 +229,8 @@ def _measures(
             if isinstance(result, Exception):
                 raise result
             values.save(run.measures("init"), measuring, name, result)
-            passes = estimates.measure_passes(measures[name], measuring, task.recipe, scaled)
-            key = pricing.measure_key(task.measuring.measures[name])
+            passes = flops.measure_passes(measures[name], measuring, task.recipe, scaled)
+            key = cost.measure_key(task.measuring.measures[name])
             samples[key, passes].append(time.perf_counter() - start)
             timing.measures.setdefault(key, {})[str(passes)] = statistics.median(
                 samples[key, passes]
@@ -249,13 +250,30 @@ def _memory(
     recipes: Sequence[Recipe], timing: Timing, runtime: Runtime, device: torch.device
 ) -> dict[str, float]:
     largest = max(recipes, key=lambda recipe: recipe.batch_size)
-    estimates.count(largest)
+    flops.count_model_size(largest)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
         1 if sys.platform == "darwin" else 1024
     )
-    host = peak + 2 * (estimates.state_bytes(largest) or 0)  # states that wait for a slow disk
+    host = peak + 2 * (flops.state_bytes(largest) or 0)  # states that wait for a slow disk
     if device.type == "cuda":
         return {"host": host, "device": workload.device_bytes(device)}
     if str(largest.batch_size) not in timing.modes["eager"].steps:
-        host = max(host, estimates.host_bytes(largest, runtime.eval_batch_size, True) or 0)
+        host = max(host, flops.host_bytes(largest, runtime.eval_batch_size, True) or 0)
     return {"host": host}
+
+
+MODELS = 64  # beyond these, a report is a negligible share
+
+
+def time_report(runtime: Runtime, device: object, plan: Plan, scratch: Path) -> Iterator[float]:
+    began = time.perf_counter()
+    import pandas as pd
+
+    from robustgap.report import write_report
+
+    table = pd.DataFrame([cell.levels for cell in plan.cells[:MODELS]])
+    measures = [name for name in plan.tasks[0].measuring.measures if name != ERRORS]
+    columns = [*measures, "gap", "train_robust_error", "test_robust_error"]
+    table[columns] = np.random.default_rng(0).random((len(table), len(columns)))
+    write_report(table, scratch / "report", measures=measures)
+    yield time.perf_counter() - began

@@ -10,7 +10,7 @@ from typing import Any
 
 from robustgap.config.runtime import Runtime
 from robustgap.errors import one_line
-from robustgap.scheduling.worker import follow_parent, spawning
+from robustgap.scheduling.worker import exit_with_parent, spawn_context
 
 OUT_OF_TIME = "it ran out of time; a larger minutes= gives it more"
 
@@ -27,7 +27,7 @@ def run(name: str, seconds: float, runtime: Runtime, *arguments: object) -> Outc
     outcome, began = Outcome(), time.monotonic()
     if seconds <= 0:
         return Outcome(failure=OUT_OF_TIME)
-    context = spawning()
+    context = spawn_context()
     ours, theirs = context.Pipe(duplex=False)
     process = context.Process(target=_serve, args=(theirs, name, runtime, arguments))
     process.start()
@@ -51,7 +51,7 @@ def run(name: str, seconds: float, runtime: Runtime, *arguments: object) -> Outc
 
 
 def _serve(pipe: Connection, name: str, runtime: Runtime, arguments: tuple[object, ...]) -> None:
-    follow_parent()
+    exit_with_parent()
     logging.getLogger("robustgap").setLevel(logging.ERROR)  # the images are made up
     try:
         from robustgap import devices

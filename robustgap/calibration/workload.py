@@ -9,10 +9,9 @@ from torch import Tensor, nn
 
 from robustgap import devices
 from robustgap.config.recipe import Attack, Recipe
-from robustgap.data.images import Images
-from robustgap.data.loading import Data
-from robustgap.data.sizes import Sizes, sizes
-from robustgap.training.setup import new_network
+from robustgap.data.datasets import Sizes, dataset_sizes
+from robustgap.data.images import Data, Images
+from robustgap.training.factory import create_model
 from robustgap.training.step import Step
 
 # An attack this small costs the same as any other, and leaves results that can be compared.
@@ -20,7 +19,7 @@ TINY_EPS = 1e-6
 CUDA_CONTEXT_BYTES = 0.6e9  # which torch's own count leaves out
 
 
-def made_up(known: Sizes, device: torch.device) -> Data:
+def synthetic_data(known: Sizes, device: torch.device) -> Data:
     generator = torch.Generator().manual_seed(0)
 
     def images(count: int) -> Images:
@@ -34,7 +33,9 @@ def made_up(known: Sizes, device: torch.device) -> Data:
 
 
 def batches_of(recipe: Recipe, images: int, device: torch.device) -> Data:
-    return made_up(dataclasses.replace(sizes(recipe.dataset), train=images, val=2, test=2), device)
+    return synthetic_data(
+        dataclasses.replace(dataset_sizes(recipe.dataset), train=images, val=2, test=2), device
+    )
 
 
 def tiny(attack: Attack) -> Attack:
@@ -46,7 +47,7 @@ def precision_of(recipe: Recipe, model: nn.Module, data: Data) -> str:
 
 
 def new_step(recipe: Recipe, data: Data, precision: str | None = None) -> Step:
-    model = new_network(recipe, data)
+    model = create_model(recipe, data)
     recipe = dataclasses.replace(recipe, attack=recipe.attack and tiny(recipe.attack))
     precision = precision or precision_of(recipe, model, data)
     return Step(model, recipe, precision, data.train.batch(slice(0, 2))[0])
@@ -55,7 +56,7 @@ def new_step(recipe: Recipe, data: Data, precision: str | None = None) -> Step:
 def stepping(step: Step, data: Data, size: int) -> Callable[[], Tensor]:
     """One step with the fetching of its batch. A rate of 0 keeps the numbers ordinary."""
     index = torch.arange(size, device=data.train.device)
-    return lambda: step(*data.train.batch(index, step.recipe.aug), 0.0)
+    return lambda: step(*data.train.batch(index, step.parts.augmentation), 0.0)
 
 
 def seconds(work: Callable[[], object], device: torch.device, least: float = 0) -> float:

@@ -6,26 +6,36 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from robustgap.config import checks
-from robustgap.config.checks import Settings
-from robustgap.config.location import CONF
+from pydantic import Field
+
+from robustgap.config.conf_files import group_options
+from robustgap.config.schema import (
+    ANY_CASE,
+    Flag,
+    PositiveInt,
+    Settings,
+    check_group,
+    field_names,
+    parse,
+    parse_fields,
+)
 from robustgap.errors import Refusal
 
 WORDS = ("gres", "partition", "account", "qos", "constraint", "mem")
 REQUEST_KEYS = (*WORDS, "time", "cpus", "flags", "setup", "runs_per_gpu")
-OPTIONAL_COUNTS = ("runs_per_job", "max_jobs", "max_array", "parallel")
-COUNTS = ("warning_seconds", "max_stalls", "submit_seconds")
-MOST_RUNS_PER_GPU = 64
-# The jobs are found, chained and warned through these.
+# robustgap sets these itself, to find its jobs, to order them and to warn them of the time limit.
 OWN_FLAGS = ("array", "dependency", "job-name", "output", "error", "signal", "wait", "clusters")
+
+Backend = Annotated[Literal["local", "slurm"], ANY_CASE]
+RunsPerGpu = Annotated[PositiveInt, Field(le=64)]  # each run is a process
 
 
 @dataclass(frozen=True)
 class Local:
-    workers: int | None
-    runs_per_gpu: int = 1
+    workers: PositiveInt | None
+    runs_per_gpu: RunsPerGpu = 1
 
 
 @dataclass(frozen=True)
@@ -50,49 +60,42 @@ class Request:
 @dataclass(frozen=True)
 class Slurm:
     requests: dict[tuple[str, str | None], Request]  # by stage and model; None for any other model
-    runs_per_job: int | None
-    max_jobs: int | None
-    max_array: int | None
-    parallel: int | None
-    warning_seconds: int
-    max_stalls: int
-    submit_seconds: int
-    hold: bool
+    runs_per_job: PositiveInt | None
+    max_jobs: PositiveInt | None
+    max_array: PositiveInt | None
+    parallel: PositiveInt | None
+    warning_seconds: PositiveInt
+    max_stalls: PositiveInt
+    submit_seconds: PositiveInt
+    hold: Flag
 
     def request(self, stage: str, model: str | None = None) -> Request:
         return self.requests.get((stage, model), self.requests[stage, None])
 
 
-def read(settings: Settings) -> Local | Slurm:
+def parse_cluster(settings: Settings) -> Local | Slurm:
     node = _known("cluster", settings["cluster"], None)
-    if checks.choice("cluster.backend", node.get("backend"), ("local", "slurm")) == "local":
-        _known("cluster", node, ("backend", "workers", "runs_per_gpu"))
-        return Local(
-            checks.optional_whole("cluster.workers", node.get("workers")),
-            _runs_per_gpu(node.get("runs_per_gpu", 1)),
-        )
-    node = {"runs_per_gpu": 1} | node  # a site file may be a full copy of an earlier default
-    others = ("backend", "hold", "models", "measure", "report", *OPTIONAL_COUNTS, *COUNTS)
-    _known("cluster", node, (*REQUEST_KEYS, *others))
-    if node.keys() < {*REQUEST_KEYS, *others}:
+    if parse(Backend, node.get("backend"), "cluster.backend") == "local":
+        _known("cluster", node, ("backend", *field_names(Local)))
+        return parse_fields(Local, node, "cluster.")
+    node = {"runs_per_gpu": 1} | node  # a site file may be a full copy of release 0.1's default
+    keys = {*REQUEST_KEYS, "backend", "models", "measure", "report", *field_names(Slurm)[1:]}
+    if _known("cluster", node, keys).keys() < keys:
         raise Refusal("A site file must build on the default one. Begin it with: defaults: [slurm]")
-    counts: Settings = {k: checks.optional_whole(f"cluster.{k}", node[k]) for k in OPTIONAL_COUNTS}
-    counts |= {key: checks.whole(f"cluster.{key}", node[key]) for key in COUNTS}
     device = str(settings["device"]).lower()
     if device.startswith("cuda:"):
         raise Refusal(f"device={device} cannot be used: SLURM picks the GPU. Give device=cuda.")
-    folders = [CONF, *map(Path, settings["import_paths"])]
-    options = [file.stem for folder in folders for file in folder.glob("model/*.yaml")]
-    _known("cluster.models", node["models"], options)
-    requests = _requests(node, on_cpu=device == "cpu")
-    for (stage, _), request in requests.items():
+    models = group_options("model", map(Path, settings["import_paths"]))
+    _known("cluster.models", node["models"], models)
+    site = parse_fields(Slurm, node, "cluster.", requests=_requests(node, on_cpu=device == "cpu"))
+    for (stage, _), request in site.requests.items():
         # SLURM may warn up to a minute early, and the job needs some time to work in.
-        if stage != "report" and (request.minutes or math.inf) * 60 <= node["warning_seconds"] + 60:
+        if stage != "report" and (request.minutes or math.inf) * 60 <= site.warning_seconds + 60:
             raise Refusal(
                 f"A time limit of {request.minutes} min leaves no time before the warning. Raise "
-                f"cluster.time, or lower cluster.warning_seconds={node['warning_seconds']}."
+                f"cluster.time, or lower cluster.warning_seconds={site.warning_seconds}."
             )
-    return Slurm(requests, hold=checks.flag("cluster.hold", node["hold"]), **counts)
+    return site
 
 
 def _requests(node: Settings, on_cpu: bool) -> dict[tuple[str, str | None], Request]:
@@ -127,24 +130,15 @@ def _request(*layers: Settings) -> Request:
     if not isinstance(setup, list) or not all(isinstance(line, str) for line in setup):
         raise Refusal(f"cluster.setup={setup} cannot be used: give a list of quoted shell lines.")
     given = {name: value for name, value in flags.items() if not (value is None or value is False)}
-    at_once = _runs_per_gpu(node["runs_per_gpu"])
+    at_once = parse(RunsPerGpu, node["runs_per_gpu"], "cluster.runs_per_gpu")
+    cpus = parse(PositiveInt | None, node["cpus"], "cluster.cpus")
     return Request(
         tuple((name, _flag_value(name, value)) for name, value in sorted(given.items())),
         _minutes(node["time"]),
-        checks.optional_whole("cluster.cpus", node["cpus"]) or (at_once if at_once > 1 else None),
+        cpus or (at_once if at_once > 1 else None),
         tuple(setup),
         at_once,
     )
-
-
-def _runs_per_gpu(value: object) -> int:
-    count = checks.whole("cluster.runs_per_gpu", value)
-    if count > MOST_RUNS_PER_GPU:
-        raise Refusal(
-            f"cluster.runs_per_gpu={count} would start as many processes for each GPU. "
-            f"Give {MOST_RUNS_PER_GPU} or fewer."
-        )
-    return count
 
 
 def _flag_name(key: object) -> str:
@@ -186,4 +180,4 @@ def _asks_for_gpu(name: str, value: str | bool) -> bool:
 
 
 def _known(key: str, node: Any, allowed: Collection[str] | None) -> Settings:
-    return checks.group(key, {} if node is None else node, allowed)
+    return check_group(key, {} if node is None else node, allowed)

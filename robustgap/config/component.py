@@ -11,7 +11,7 @@ from typing import Any
 from robustgap.errors import Refusal, suggest
 
 
-def search(folders: Iterable[object]) -> None:
+def add_import_paths(folders: Iterable[object]) -> None:
     """Let `_target_` find the user's files in these folders, after all installed packages."""
     sys.path += [folder for folder in map(str, folders) if folder not in sys.path]
 

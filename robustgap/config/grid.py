@@ -10,13 +10,16 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from robustgap.config import catalogue, checks, induced, location, reading
-from robustgap.config.arguments import SWITCH, root
-from robustgap.config.checks import Settings
-from robustgap.config.composing import Composed, compose, resolve
-from robustgap.config.measuring import Measuring
+from robustgap.config import schema
+from robustgap.config.compose import Config, compose, resolve
+from robustgap.config.conf_files import read_conf, reads_path
+from robustgap.config.induced_plan import add_induced_runs
+from robustgap.config.measure_config import MeasureConfig
+from robustgap.config.overrides import SWITCH
+from robustgap.config.parsing import parse_checkpoint, parse_measure_config, parse_recipe
 from robustgap.config.plan import Cell, Plan, Task
 from robustgap.config.recipe import Labels, Recipe
+from robustgap.config.schema import Settings
 from robustgap.errors import Refusal, suggest
 
 GROUPS = ("dataset", "model", "method", "optimizer", "aug", "extra_data", "early_stop")
@@ -28,21 +31,21 @@ RECIPE_KEYS = (
 PLAN_KEYS = (*RECIPE_KEYS, "grid", "measures", "probe", "induced")
 
 
-def single_task(composed: Composed) -> Task:
+def single_task(config: Config) -> Task:
     """The one run that a command's settings describe."""
-    settings = composed.settings
-    recipe = reading.recipe(settings)
+    settings = config.settings
+    recipe = parse_recipe(settings)
     _check_paths(settings, [recipe])
     return Task(
         recipe,
-        _labels(composed.choices, recipe),
-        (reading.checkpoint(settings, recipe),),
-        catalogue.measuring(settings, recipe.selection.attack),
+        _labels(config.choices, recipe),
+        (parse_checkpoint(settings, recipe),),
+        parse_measure_config(settings, recipe.selection.attack),
     )
 
 
-def study_name(composed: Composed) -> str:
-    name = composed.raw["name"] or composed.choices["study"]
+def study_name(config: Config) -> str:
+    name = config.raw["name"] or config.choices["study"]
     if name is None:
         raise Refusal("Name a study, as in study=demo. `--help` lists them.")
     return folder_name(name)
@@ -54,22 +57,22 @@ def folder_name(name: Any) -> str:
     return str(name)
 
 
-def expand(composed: Composed) -> Plan:
-    name, grid = study_name(composed), _grid(composed)
+def expand(config: Config) -> Plan:
+    name, grid = study_name(config), _grid(config)
     factors = tuple(factor for factor in grid if factor != "seed")
     tasks: dict[str, Task] = {}
     cells: dict[tuple[str, str], Cell] = {}
-    measurings: dict[str, Measuring] = {}
-    for levels, choices, settings in _combinations(composed, grid):
-        recipe = reading.recipe(settings)
-        checkpoint = reading.checkpoint(settings, recipe)
-        shown = {factor: checks.parse_fraction(levels[factor]) for factor in factors}
+    measurings: dict[str, MeasureConfig] = {}
+    for levels, choices, settings in _combinations(config, grid):
+        recipe = parse_recipe(settings)
+        checkpoint = parse_checkpoint(settings, recipe)
+        shown = {factor: schema.parse_fraction(levels[factor]) for factor in factors}
         if recipe.attack is None:
             shown |= dict.fromkeys(shown.keys() & {"steps", "step_size"})
         if recipe.id not in tasks:
             key = repr((settings["probe"], settings.get("measures"), recipe.selection.attack))
             if key not in measurings:
-                measurings[key] = catalogue.measuring(settings, recipe.selection.attack)
+                measurings[key] = parse_measure_config(settings, recipe.selection.attack)
             labels = _labels(choices, recipe) | shown
             labels.pop("early_stop", None)
             tasks[recipe.id] = Task(recipe, labels, (), measurings[key])
@@ -85,19 +88,18 @@ def expand(composed: Composed) -> Plan:
             tasks[recipe.id] = dataclasses.replace(
                 task, checkpoints=(*task.checkpoints, checkpoint)
             )
-    settings = composed.settings
+    settings = config.settings
     _check_paths(settings, [task.recipe for task in tasks.values()])
-    paper_grid = bool(settings["paper_grid"]) and not _departs(composed, grid)
+    paper_grid = bool(settings["paper_grid"]) and not _departs(config, grid)
     plan = Plan(name, factors, tuple(tasks.values()), tuple(cells.values()), paper_grid)
-    return plan if settings["induced"] is None else induced.with_experiments(plan, composed)
+    return plan if settings["induced"] is None else add_induced_runs(plan, config)
 
 
-def _departs(composed: Composed, grid: dict[str, list[Any]]) -> bool:
+def _departs(config: Config, grid: dict[str, list[Any]]) -> bool:
     """Whether the command line does more to the paper's grid than narrow it or add seeds."""
-    paper = location.built_in("study", "kim2023")["grid"]
-    keys = {item.lstrip("+~").partition("=")[0] for item in composed.touches(PLAN_KEYS)}
+    paper = read_conf("study", "kim2023")["grid"]
     harmless = {*map(_key, grid), "seed", "precision", "extra_data.path", "measures", "probe.seed"}
-    if any(key not in harmless and root(key) != "grid" for key in keys):
+    if any(o.key not in harmless and o.root != "grid" for o in config.overrides_of(PLAN_KEYS)):
         return True
     return any(
         level not in paper.get(factor, ())
@@ -110,8 +112,7 @@ def _check_paths(settings: Settings, recipes: list[Recipe]) -> None:
     """A path that no run reads would leave the user training on other data than they think."""
     if settings["extra_data"]["path"] and not any(recipe.extra_data for recipe in recipes):
         raise Refusal("extra_data.path is given, but no extra data is chosen. Add extra_data=npz.")
-    readers = ("npz", "folder", "reduced_imagenet")
-    if settings["dataset"]["path"] and not any(r.dataset.name in readers for r in recipes):
+    if settings["dataset"]["path"] and not any(reads_path(r.dataset.name) for r in recipes):
         raise Refusal(
             f"dataset={recipes[0].dataset.name} does not read dataset.path. Give dataset=npz or "
             "dataset=folder for your own images, or data_dir for where named data is kept."
@@ -126,19 +127,19 @@ def _labels(choices: dict[str, Any], recipe: Recipe) -> Labels:
     return labels | {"steps": steps, "batch_size": recipe.batch_size, "seed": recipe.seed}
 
 
-def _grid(composed: Composed) -> dict[str, list[Any]]:
+def _grid(config: Config) -> dict[str, list[Any]]:
     """Each factor's levels. A factor that the command line sets outright has that one level."""
-    grid = dict(_flatten(composed.settings["grid"] or {}))
+    grid = dict(_flatten(config.settings["grid"] or {}))
     for factor, levels in grid.items():
-        if root(factor) not in RECIPE_KEYS:
+        if factor.partition(".")[0] not in RECIPE_KEYS:
             raise Refusal(f"grid.{factor} is not a factor. {suggest(factor, RECIPE_KEYS)}")
         if not levels:
             raise Refusal(f"grid.{factor} has no levels. Give some, or grid.{factor}=null.")
-        if composed.given(_key(factor)):
-            if composed.given(f"grid.{factor}"):
+        if config.given(_key(factor)):
+            if config.given(f"grid.{factor}"):
                 raise Refusal(f"Both {factor} and grid.{factor} are given. Keep one of them.")
-            group = composed.choices[factor] if factor in GROUPS else None
-            grid[factor] = [group or _get(composed.raw, _key(factor))]
+            group = config.choices[factor] if factor in GROUPS else None
+            grid[factor] = [group or _get(config.raw, _key(factor))]
         elif factor == "early_stop":  # YAML reads a bare `on` as true
             grid[factor] = [SWITCH.get(str(level).lower(), level) for level in levels]
     return grid
@@ -153,12 +154,12 @@ def _flatten(node: Settings, prefix: str = "") -> Iterator[tuple[str, list[Any]]
 
 
 def _combinations(
-    composed: Composed, grid: dict[str, list[Any]]
+    config: Config, grid: dict[str, list[Any]]
 ) -> Iterator[tuple[dict[str, Any], dict[str, Any], Settings]]:
     """Each cell's levels, group choices and resolved settings."""
     # A dataset brings defaults for the other groups, so it is composed first.
-    for dataset in grid.get("dataset", [composed.choices["dataset"]]):
-        base = _choosing(composed, "dataset", dataset)
+    for dataset in grid.get("dataset", [config.choices["dataset"]]):
+        base = _choosing(config, "dataset", dataset)
         changes = {
             (group, option): _changes(base.raw, _choosing(base, group, option).raw)
             for group in grid.keys() & GROUPS
@@ -176,11 +177,11 @@ def _combinations(
             yield levels, base.choices | levels, resolve(raw)
 
 
-def _choosing(composed: Composed, group: str, option: Any) -> Composed:
-    if option == composed.choices[group]:
-        return composed
-    overrides = [item for item in composed.overrides if not item.startswith(f"{group}=")]
-    return compose(composed.config_name, [*overrides, f"{group}='{option}'"])
+def _choosing(config: Config, group: str, option: Any) -> Config:
+    if option == config.choices[group]:
+        return config
+    overrides = [item for item in config.overrides if item.key != group]
+    return compose(config.verb, [*overrides, f"{group}='{option}'"])
 
 
 def _changes(base: Settings, other: Settings) -> Settings:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from robustgap.config.component import Component
-from robustgap.config.measuring import Measuring
+from robustgap.config.measure_config import MeasureConfig
 from robustgap.config.recipe import Labels, Recipe
 
 
@@ -15,7 +15,7 @@ class Task:
     recipe: Recipe
     labels: Labels
     checkpoints: tuple[str, ...]
-    measuring: Measuring
+    measuring: MeasureConfig
 
     @property
     def id(self) -> str:

@@ -1,18 +1,42 @@
-"""The recipe: all that decides a run's weights, and nothing else. Its hash is the run's id.
+"""The recipe: every setting that decides a run's weights. Its hash is the run's id.
 
-A field added later must default to None, meaning the earlier behaviour, so that ids survive.
+A new field must default to None, meaning the earlier behaviour, so that no existing id changes.
 """
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator
 
 from robustgap.config.component import Component
 from robustgap.config.identity import UNHASHED, fingerprint
+from robustgap.config.schema import (
+    ANY_CASE,
+    Flag,
+    Milestones,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    Share,
+)
 
-# Raise this when training changes by more than rounding.
-REVISION = 1
-TEST_SELECTION_SIZE = 1024  # the test images that select_on=test looks at
+REVISION = 1  # raise this when training changes by more than rounding
+USER_FILES = ("npz", "folder")  # the kinds of data that enter the id by content, not by name
+TEST_SELECTION_SIZE = 1024  # the test images that select_on=test evaluates
+
+
+def _within_pixel_range(values: tuple[float, ...]) -> tuple[float, ...]:
+    if any(value > 1 for value in values):
+        raise ValueError("Images are in [0, 1], so divide it by 255")
+    return values
+
+
+_LIST = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
+Means = Annotated[tuple[NonNegativeFloat, ...], _LIST, AfterValidator(_within_pixel_range)]
+Deviations = Annotated[tuple[PositiveFloat, ...], _LIST, AfterValidator(_within_pixel_range)]
+Precision = Annotated[Literal["auto", "fp32", "bf16"], ANY_CASE]
 
 
 @dataclass(frozen=True)
@@ -28,7 +52,7 @@ class Attack:
     def of(
         cls, eps: float, steps: int = 10, step_size: float | None = None, norm: str = "linf"
     ) -> "Attack":
-        """The evaluation attack by default: steps of eps/4, or of eps if there is only one."""
+        """The defaults give the evaluation attack. A step is eps/4, or eps in a one-step attack."""
         if step_size is None:
             step_size = eps if steps == 1 else eps / 4
         return cls(eps, steps, step_size, norm)
@@ -43,18 +67,18 @@ class Attack:
 
 @dataclass(frozen=True)
 class Dataset:
-    """Named data enters the id by name. A user's own enters by `digest`, never by `path`."""
+    """A named data set enters the id by name, and a user's files by `digest`, never by `path`."""
 
     name: str
     path: str | None = field(default=None, metadata=UNHASHED)
     digest: str | None = None
-    train_size: int | None = None  # None: all that validation leaves
-    val_size: int | None = None  # None: a tenth of the training images, at most 1,024
-    test_size: int | None = None  # None: all
-    limit: int | None = None  # the most that a train_size or test_size of None comes to
-    split_seed: int = 0
-    mean: tuple[float, ...] | None = None  # None: that of the training split
-    std: tuple[float, ...] | None = None
+    train_size: PositiveInt | None = None  # conf/base.yaml says what None means for each field
+    val_size: NonNegativeInt | None = None
+    test_size: PositiveInt | None = None
+    limit: PositiveInt | None = None
+    split_seed: NonNegativeInt = 0
+    mean: Means | None = None
+    std: Deviations | None = None
 
 
 @dataclass(frozen=True)
@@ -62,21 +86,21 @@ class ExtraData:
     name: str
     path: str | None = field(default=None, metadata=UNHASHED)
     digest: str | None = None
-    size: int | None = None  # None: all
+    size: PositiveInt | None = None  # None means all images
 
 
 @dataclass(frozen=True)
-class Augmentation:
-    padding: int
-    flip: bool
+class AugmentationConfig:
+    padding: NonNegativeInt
+    flip: Flag
 
 
 @dataclass(frozen=True)
-class Optimizer:
-    algorithm: str  # sgd or adam
-    momentum: float | None
-    weight_decay: float
-    rho: float | None = None  # AWP's radius; None without AWP
+class OptimizerConfig:
+    algorithm: Annotated[Literal["sgd", "adam"], ANY_CASE]
+    momentum: Share | None
+    weight_decay: NonNegativeFloat
+    rho: NonNegativeFloat | None = None  # AWP's radius; None without AWP
 
 
 @dataclass(frozen=True)
@@ -89,7 +113,7 @@ class Selection:
 
 @dataclass(frozen=True)
 class Induced:
-    """The data of an induced-distribution experiment: as attacked at one epoch of another run."""
+    """Induced data: the images as the attack leaves them at one epoch of another run."""
 
     parent: str
     epoch: int
@@ -99,19 +123,19 @@ class Induced:
 class Recipe:
     dataset: Dataset
     extra_data: ExtraData | None
-    aug: Augmentation | None
+    aug: AugmentationConfig | None
     model: Component
     method: Component
     attack: Attack | None  # None for a method that does not attack
-    optimizer: Optimizer
-    lr: float
-    milestones: tuple[float, ...]  # fractions of `epochs`
-    lr_decay: float
-    epochs: int
-    batch_size: int
+    optimizer: OptimizerConfig
+    lr: NonNegativeFloat
+    milestones: Milestones  # fractions of `epochs`
+    lr_decay: PositiveFloat
+    epochs: PositiveInt
+    batch_size: PositiveInt
     selection: Selection
-    precision: str
-    seed: int
+    precision: Precision
+    seed: NonNegativeInt
     keep_epochs: tuple[int, ...] | None = None
     induced: Induced | None = None
     revision: int = REVISION
@@ -120,14 +144,8 @@ class Recipe:
     def id(self) -> str:
         return fingerprint(self)
 
-    def lr_at(self, epoch: int) -> float:
-        """The rate during an epoch, counted from 1."""
-        # The margin keeps 0.6 * 100 from landing a hair above 60.
-        passed = sum(epoch - 1 >= share * self.epochs - 1e-9 for share in self.milestones)
-        return self.lr * self.lr_decay**passed
 
-
-def kept(epoch: int) -> str:
+def epoch_checkpoint(epoch: int) -> str:
     """The checkpoint name of a kept epoch."""
     return f"epoch{epoch:04d}"
 

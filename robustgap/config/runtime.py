@@ -1,19 +1,43 @@
-"""Where and how work runs. None of it enters a run's id."""
+"""Where and how work runs. None of these settings changes a run's id."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BeforeValidator
+
+from robustgap.config.schema import ANY_CASE, AbsolutePath, Flag, PositiveInt
+
+
+def _known_device(name: str) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name):
+        raise ValueError("Choose from: auto, cpu, cuda, cuda:N")
+    return name
+
+
+def _compile_mode(value: object) -> object:
+    word = str(value).lower()
+    return {"true": True, "false": False}.get(word, word)
 
 
 @dataclass(frozen=True)
 class Runtime:
-    out: Path = Path("outputs")
-    data_dir: Path = Path("data")
-    device: str = "auto"
-    threads: int | None = None
-    compile: bool | str = "auto"  # or "graph": a CUDA graph without torch.compile
-    eval_batch_size: int = 256
-    history_every: int = 1  # epochs between evaluations on the training and test subsets
-    history_size: int = 1024
-    tensorboard: bool = False
-    import_paths: tuple[str, ...] = ()  # folders that hold the user's own functions
-    checkpoint_every: int = 1  # epochs between writes of the state that a run resumes from
+    """conf/base.yaml describes the fields."""
+
+    out: AbsolutePath = Path("outputs")
+    data_dir: AbsolutePath = Path("data")
+    device: Annotated[str, ANY_CASE, AfterValidator(_known_device)] = "auto"
+    threads: PositiveInt | None = None
+    compile: Annotated[Literal["auto", False, "graph", True], BeforeValidator(_compile_mode)] = (
+        "auto"
+    )
+    eval_batch_size: PositiveInt = 256
+    history_every: PositiveInt = 1
+    history_size: PositiveInt = 1024
+    tensorboard: Flag = False
+    import_paths: tuple[str, ...] = ()
+    checkpoint_every: PositiveInt = 1
+
+
+RUNTIME_KEYS = tuple(field.name for field in fields(Runtime))

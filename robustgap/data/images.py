@@ -1,30 +1,32 @@
 """Labelled images that hand out float batches on a device."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from robustgap.config.recipe import Augmentation
-from robustgap.data.augmenting import augment, draw_windows
-from robustgap.data.prefetch import prefetched
-from robustgap.data.sources import centre, spans
-from robustgap.data.splitting import shuffled
+from robustgap.data.arrays import center_crop, chunk_slices
+from robustgap.data.augment import Augmentation
+from robustgap.data.splits import shuffled
 from robustgap.devices import room
 
 # Larger arrays stay mapped: the workers of one machine then share them through the page cache.
 HOST_BYTES = 2**30
+AHEAD = 2  # the number of memory-mapped batches that are read in advance
 
 
 @dataclass(frozen=True)
 class Pick:
-    """The images of one batch, and how each is augmented."""
+    """The images of one batch, and the random numbers that their augmentation will use."""
 
     index: Tensor
     aug: Augmentation | None = None
-    window: Tensor | None = None
+    draws: Tensor | None = None
 
 
 class Images:
@@ -89,7 +91,7 @@ class Images:
         if aug is None:
             return Pick(index)
         sides = self._x.shape[2:], self.shape[1:]
-        return Pick(index, aug, draw_windows(len(index), *sides, aug, self.device, generator))
+        return Pick(index, aug, aug.draw(len(index), *sides, self.device, generator))
 
     def read(
         self, picks: Sequence[Pick], span: slice | None = None
@@ -108,10 +110,10 @@ class Images:
             raw = prefetched(stored, np.split(rows, ends[:-1]), self.device)
         for pick in picks:
             x = next(raw)
-            if pick.aug is not None and pick.window is not None:
-                x = augment(x, self.shape[1:], pick.aug, pick.window)
+            if pick.aug is not None and pick.draws is not None:
+                x = pick.aug.apply(x, self.shape[1:], pick.draws)
             elif self._crop:
-                x = x[centre(x.shape, self._crop)]
+                x = x[center_crop(x.shape, self._crop)]
             if x.dtype == torch.uint8:
                 x = x.float().div_(255)
             yield x.contiguous(), self.y.index_select(0, pick.index)
@@ -135,10 +137,50 @@ class Images:
         return torch.arange(start, max(start, stop), step, device=self.device)
 
 
+@dataclass(frozen=True)
+class Data:
+    train: Images
+    val: Images  # may be empty
+    test: Images
+    extra: Images | None
+    classes: int
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    digest: str  # of the whole source, whatever the split
+    extra_digest: str | None
+
+
 def _upload(x: np.ndarray, rows: np.ndarray, device: torch.device) -> Tensor:
     """Copy piece by piece, so that the host never holds a second copy."""
     dtype = torch.uint8 if x.dtype == np.uint8 else torch.float32
     placed = torch.empty((len(rows), *x.shape[1:]), dtype=dtype, device=device)
-    for span in spans(len(rows), x.shape[1:]):
+    for span in chunk_slices(len(rows), x.shape[1:]):
         placed[span] = torch.from_numpy(x[rows[span]])
     return placed
+
+
+def prefetched(x: np.ndarray, rows: Sequence[np.ndarray], device: torch.device) -> Iterator[Tensor]:
+    """`x[part]` on the device, for each part of `rows`."""
+
+    def fill(array: np.ndarray, part: np.ndarray) -> None:
+        array[...] = x[part]
+
+    coming: deque[tuple[Tensor, Future[None]]] = deque()
+    with ThreadPoolExecutor(1) as reader:
+        for turn in range(len(rows) + AHEAD):
+            if turn < len(rows):
+                buffer = _buffer(len(rows[turn]), x, device)
+                coming.append((buffer, reader.submit(fill, buffer.numpy(), rows[turn])))
+            if turn >= AHEAD:
+                buffer, filling = coming.popleft()
+                filling.result()
+                yield buffer.to(device, non_blocking=True)
+
+
+def _buffer(count: int, x: np.ndarray, device: torch.device) -> Tensor:
+    """Only a copy from pinned memory does not wait. Torch reuses it once the copy has ended."""
+    shape, dtype = (count, *x.shape[1:]), torch.uint8 if x.dtype == np.uint8 else torch.float32
+    if device.type == "cuda":
+        with suppress(RuntimeError):  # a host may refuse to pin more
+            return torch.empty(shape, dtype=dtype, pin_memory=True)
+    return torch.empty(shape, dtype=dtype)

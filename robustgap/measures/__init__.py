@@ -1,8 +1,7 @@
 """The measures. Each is a function `f(probe, **params)`; conf/measures/ names and sets them."""
 
-from robustgap.measures.autoattack import gap_autoattack
 from robustgap.measures.dispersion import local_dispersion
-from robustgap.measures.error_rates import clean_errors, errors
+from robustgap.measures.error_rates import clean_errors, errors, gap_autoattack
 from robustgap.measures.flatness import average_flat, pacbayes_flat, pacbayes_mag_flat
 from robustgap.measures.gradients import w_grad_norm, x_grad_norm
 from robustgap.measures.margins import average_ce, boundary_thickness, inverse_margin, prob_margin

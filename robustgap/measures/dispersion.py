@@ -2,38 +2,44 @@
 
 import math
 from dataclasses import replace
+from typing import Annotated
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from robustgap import attacks
-from robustgap.config import checks
 from robustgap.config.recipe import Attack
+from robustgap.config.schema import (
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    TwoOrMore,
+    validated,
+)
 from robustgap.measures.numerics import mean
 from robustgap.measures.probe import Probe
 from robustgap.store.values import Value
 
 
+@validated
 def local_dispersion(
     probe: Probe,
-    sigma: float = 0.01,
-    draws: int = 8,
-    examples: int | None = None,
+    sigma: NonNegativeFloat = 0.01,
+    draws: TwoOrMore = 8,
+    examples: PositiveInt | None = None,
     clip: bool = True,
     random_start: bool = True,
-    lipschitz: float = 1.0,
-    loss_bound: float = 1.0,
-    failure_probability: float = 0.05,
+    lipschitz: NonNegativeFloat = 1.0,
+    loss_bound: NonNegativeFloat = 1.0,
+    failure_probability: Annotated[PositiveFloat, Field(lt=1)] = 0.05,
 ) -> Value:
     """Twice the summed per-pixel variance of Q(x + noise, y), averaged over test examples."""
-    sigma, draws = checks.number("sigma", sigma), checks.whole("draws", draws, least=2)
-    count = checks.optional_whole("examples", examples) or probe.sampling.few_examples
+    count = examples or probe.sampling.few_examples
     assumed = {
-        "lipschitz": checks.number("lipschitz", lipschitz),
-        "loss_bound": checks.number("loss_bound", loss_bound),
-        "failure_probability": checks.number(
-            "failure_probability", failure_probability, positive=True, below=1
-        ),
+        "lipschitz": lipschitz,
+        "loss_bound": loss_bound,
+        "failure_probability": failure_probability,
     }
     attack = probe.training_attack or probe.attack
 

@@ -6,7 +6,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from robustgap.config.schema import (
+    PositiveInt,
+    validated,
+)
 from robustgap.data.images import Images
+from robustgap.errors import Refusal
 from robustgap.measures import numerics
 from robustgap.measures.numerics import Undefined, mean, wrong
 from robustgap.measures.probe import Probe
@@ -71,4 +76,46 @@ def _errors(probe: Probe, split: str) -> tuple[Value, Value]:
     norms = probe.map(
         lambda x, y: numerics.input_gradient_norms(probe.networks.quick, x, y), images
     )
-    return clean, numerics.noting_zero_gradients(percent(torch.cat(robust)), norms)
+    return clean, numerics.flag_zero_gradients(percent(torch.cat(robust)), norms)
+
+
+AUTOATTACK_COLUMNS = "train_autoattack_error", "test_autoattack_error", "gap_autoattack"
+
+
+@validated
+def gap_autoattack(probe: Probe, examples: PositiveInt | None = None) -> Values:
+    """On the first `examples` of each shuffled split; by default, `few_examples`."""
+    count = examples or probe.sampling.few_examples
+    try:
+        train, test = (
+            _autoattack_error(probe, "train", count),
+            _autoattack_error(probe, "test", count),
+        )
+    except Undefined as reason:
+        return dict.fromkeys(AUTOATTACK_COLUMNS, Value.absent(str(reason)))
+    return dict(zip(AUTOATTACK_COLUMNS, (train, test, gap(train, test)), strict=True))
+
+
+def _autoattack_error(probe: Probe, split: str, count: int) -> Value:
+    try:
+        from pyautoattack import AutoAttack
+    except ImportError:
+        raise Refusal(
+            "gap_autoattack needs the pyautoattack package: pip install 'robustgap[autoattack]'."
+        ) from None
+    if probe.classes < 10:
+        raise Undefined(f"AutoAttack needs 10 classes or more, and the model has {probe.classes}")
+    images = getattr(probe, split).take(probe.order(split)[:count])
+    probe.map(lambda x, _: probe.forward(x), images)  # NaN logits would pass for predictions
+    adversary = AutoAttack(
+        probe.model,
+        device=probe.device,
+        eps=probe.attack.eps,
+        norm="Linf" if probe.attack.norm == "linf" else "L2",
+        seed=probe.generator("autoattack", split).initial_seed() % 2**31,
+    )
+    x, y = images.batch(slice(None))
+    if probe.attack.eps > 0:
+        x = adversary.run_standard_evaluation(x, y, batch_size=probe.batch_size)[0]
+    logits = torch.cat([probe.forward(part) for part in probe.split(x)])
+    return percent(wrong(logits, y))

@@ -1,24 +1,29 @@
 """`robustgap.evaluate`: the measures of any classifier, with no Hydra and no run folder."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
-from typing import Any
+from typing import Annotated, Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils import data
 
-from robustgap.config import catalogue, checks, reading
 from robustgap.config.component import Component
-from robustgap.config.measuring import ERRORS, Sampling
+from robustgap.config.measure_config import ERRORS, MeasureConfig, Sampling
+from robustgap.config.parsing import MEASURE_FILES, built_in_measures, parse_attack
+from robustgap.config.schema import ANY_CASE, PositiveInt, parse, parse_fields
+from robustgap.data.images import Images
+from robustgap.data.validation import canonical_labels, canonical_stream
 from robustgap.errors import Refusal, one_line, suggest
-from robustgap.measures import autoattack, error_rates
-from robustgap.measures.inputs import as_images
+from robustgap.measures import error_rates
+from robustgap.measures.error_rates import AUTOATTACK_COLUMNS
 from robustgap.measures.probe import Probe
-from robustgap.measures.running import compute
+from robustgap.measures.runner import run_measures
 from robustgap.store.values import Value, Values
 
-COLUMNS = {ERRORS: error_rates.COLUMNS, "gap_autoattack": autoattack.COLUMNS}
+MEASURE_COLUMNS = {ERRORS: error_rates.COLUMNS, "gap_autoattack": AUTOATTACK_COLUMNS}
 
 log = logging.getLogger(__name__)
 
@@ -65,14 +70,12 @@ def evaluate(
     if init is not None and not isinstance(init, Mapping):
         raise Refusal(f"init must be a state dict, not a {type(init).__name__}.")
     chosen = _choose(measures, settings or {})
-    attack = reading.attack({"eps": eps, "steps": steps, "step_size": step_size, "norm": norm})
-    sampling = Sampling(
-        checks.whole("examples", examples),
-        checks.whole("few_examples", few_examples),
-        checks.whole("seed", seed, least=0),
+    attack = parse_attack({"eps": eps, "steps": steps, "step_size": step_size, "norm": norm})
+    sampling = parse_fields(
+        Sampling, {"examples": examples, "few_examples": few_examples, "seed": seed}
     )
-    batch_size = checks.whole("batch_size", batch_size)
-    precision = checks.choice("precision", precision, ("fp32", "bf16"))
+    batch_size = parse(PositiveInt, batch_size, "batch_size")
+    precision = parse(Annotated[Literal["fp32", "bf16"], ANY_CASE], precision, "precision")
     if device is None:
         device = next(chain(model.parameters(), model.buffers()), torch.empty(0)).device
     with torch.inference_mode(False):
@@ -83,10 +86,14 @@ def evaluate(
         model, *splits, attack, sampling, init=init, batch_size=batch_size, precision=precision
     )
     records: Values = {}
-    for name, result in compute(probe, chosen):
+    for name, result in run_measures(
+        MeasureConfig(chosen, attack, sampling), lambda: probe
+    ).results.items():
         if isinstance(result, Exception):
             log.warning("%s failed: %s", name, one_line(result))
-            result = dict.fromkeys(COLUMNS.get(name, [name]), Value.absent(one_line(result)))
+            result = dict.fromkeys(
+                MEASURE_COLUMNS.get(name, [name]), Value.absent(one_line(result))
+            )
         records.update(result)
     return Evaluation(records)
 
@@ -94,9 +101,9 @@ def evaluate(
 def _choose(
     names: Iterable[str] | None, settings: Mapping[str, Mapping[str, Any]]
 ) -> dict[str, Component]:
-    known = catalogue.named(*catalogue.BUILT_IN)
+    known = built_in_measures(*MEASURE_FILES)
     if names is None:
-        names = catalogue.named("kim2023")
+        names = built_in_measures("kim2023")
     chosen = {}
     for name in [ERRORS, *([names] if isinstance(names, str) else names)]:
         if name in error_rates.COLUMNS:
@@ -109,3 +116,80 @@ def _choose(
     for name in settings.keys() - chosen.keys():
         raise Refusal(f"settings names '{name}', which is not among the measures. Add it there.")
     return chosen
+
+
+def as_images(source: Any, name: str, device: str | torch.device) -> Images:
+    if isinstance(source, Images):
+        return source
+    with torch.random.fork_rng([]):  # a loader draws from the caller's generator
+        torch.default_generator.manual_seed(0)
+        batches = [_arrays(batch, name) for batch in _batches(source, name)]
+    if not batches:
+        raise Refusal(f"{name} holds no images.")
+    if len({x.shape[1:] for x, _ in batches}) > 1:
+        raise Refusal(f"The images of {name} differ in size. Resize them to one.")
+    images = [x for x, _ in batches]
+    y = canonical_labels(np.concatenate([y for _, y in batches]), name)
+    shape = (sum(map(len, images)), *images[0].shape[1:])
+
+    def chunks() -> Iterator[np.ndarray]:
+        return (x[start : start + 1024] for x in images for start in range(0, len(x), 1024))
+
+    stream = canonical_stream(chunks, shape, y, name)
+    return Images(torch.from_numpy(np.concatenate(list(stream.chunks()))), y, device)
+
+
+def _batches(source: Any, name: str) -> Iterable[Any]:
+    if isinstance(source, data.DataLoader):
+        return _in_order(source)
+    if isinstance(source, tuple | list) and len(source) == 2 and hasattr(source[0], "shape"):
+        return [source]
+    if isinstance(source, data.Dataset | list):
+        return _collated(source, name)
+    raise Refusal(
+        f"{name} is a {type(source).__name__}. Give (images, labels), a dataset or a loader."
+    )
+
+
+def _collated(dataset: Any, name: str) -> Iterator[Any]:
+    def collate(items: list[Any]) -> Any:
+        try:
+            return data.default_collate(items)
+        except (TypeError, RuntimeError) as error:
+            raise Refusal(
+                f"The items of {name} cannot be batched ({error}). Give the dataset a transform "
+                "that makes tensors of one size, such as ToTensor()."
+            ) from None
+
+    return iter(data.DataLoader(dataset, 256, collate_fn=collate))
+
+
+def _in_order(loader: data.DataLoader) -> data.DataLoader:
+    """A training loader without its shuffling and `drop_last`, which would change the values."""
+    sampler = loader.sampler
+    whole = type(sampler) is data.SequentialSampler or (
+        type(sampler) is data.RandomSampler
+        and not sampler.replacement
+        and len(sampler) == len(sampler.data_source)
+    )
+    if not whole or loader.batch_size is None:
+        return loader
+    return data.DataLoader(
+        loader.dataset,
+        loader.batch_size,
+        collate_fn=loader.collate_fn,
+        num_workers=loader.num_workers,
+    )
+
+
+def _arrays(batch: Any, name: str) -> tuple[np.ndarray, np.ndarray]:
+    if not isinstance(batch, tuple | list) or len(batch) < 2:
+        raise Refusal(f"{name} yields a {type(batch).__name__}. It must yield (images, labels).")
+
+    def array(part: Any) -> np.ndarray:
+        if isinstance(part, Tensor):
+            part = part.detach().cpu()
+            part = (part.float() if part.dtype == torch.bfloat16 else part).numpy()
+        return np.atleast_1d(part)
+
+    return array(batch[0]), array(batch[1])

@@ -8,43 +8,49 @@ import torch
 from torch import Tensor, nn
 
 from robustgap import attacks
-from robustgap.config import checks
+from robustgap.config.schema import (
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    validated,
+)
 from robustgap.devices import room
 from robustgap.errors import Refusal
-from robustgap.measures.networks import layers
+from robustgap.measures.model_copies import layers
 from robustgap.measures.numerics import Undefined, finite, loss, norm, wrong
 from robustgap.measures.probe import Probe
-from robustgap.models.frozen import FrozenCopy, Quick, quick_copy
-from robustgap.models.layout import set_layout
+from robustgap.models.attack_model import AttackModel, FrozenCopy, make_attack_model
+from robustgap.models.memory_format import set_memory_format
 from robustgap.store.values import Value
 
 KEPT_NOISE_BYTES = 2**29  # on the host: ten draws for a ResNet-18
 
 
+@validated
 def pacbayes_flat(
     probe: Probe,
     pgd: bool = False,
-    threshold: float = 0.1,
-    draws: int = 10,
-    lowest: float = 1e-5,
-    highest: float = 2.0,
-    tolerance: float = 0.02,
+    threshold: PositiveFloat = 0.1,
+    draws: PositiveInt = 10,
+    lowest: PositiveFloat = 1e-5,
+    highest: PositiveFloat = 2.0,
+    tolerance: PositiveFloat = 0.02,
 ) -> Value:
     passes = _noise_test(probe, pgd, threshold, draws, lambda _, sigma: sigma)
     return _inverse_sigma(probe, passes, lowest, highest, tolerance)
 
 
+@validated
 def pacbayes_mag_flat(
     probe: Probe,
     pgd: bool = False,
-    threshold: float = 0.1,
-    draws: int = 10,
-    lowest: float = 1e-5,
-    highest: float = 2.0,
-    tolerance: float = 0.02,
-    floor: float = 1e-6,
+    threshold: PositiveFloat = 0.1,
+    draws: PositiveInt = 10,
+    lowest: PositiveFloat = 1e-5,
+    highest: PositiveFloat = 2.0,
+    tolerance: PositiveFloat = 0.02,
+    floor: NonNegativeFloat = 1e-6,
 ) -> Value:
-    floor = checks.number("floor", floor)
     passes = _noise_test(
         probe, pgd, threshold, draws, lambda w, sigma: (sigma * w).square_().add_(floor).sqrt_()
     )
@@ -55,9 +61,7 @@ def _inverse_sigma(
     probe: Probe, passes: Callable[[float], bool], lowest: float, highest: float, tolerance: float
 ) -> Value:
     """1 / the largest sigma that passes, by bisection in log space."""
-    low = checks.number("lowest", lowest, positive=True)
-    high = checks.number("highest", highest, positive=True)
-    ratio = 1 + checks.number("tolerance", tolerance, positive=True)
+    low, high, ratio = lowest, highest, 1 + tolerance
     if low >= high:
         raise Refusal(f"lowest={lowest} must be below highest={highest}.")
     bottom, n = low, len(probe.examples(few=True))
@@ -77,7 +81,7 @@ def _noise_test(
     deviation: Callable[[Tensor, float], Tensor | float],
 ) -> Callable[[float], bool]:
     """Whether noise of a given sigma raises the fused model's mean error by under `threshold`."""
-    draws, examples = checks.whole("draws", draws), probe.examples(pgd, few=True)
+    examples = probe.examples(pgd, few=True)
     weights = list(probe.networks.used(probe.networks.fused).values())
     quick, parameters = _changeable_fused(probe)
     batches = list(examples.batches(probe.batch_size))
@@ -88,7 +92,7 @@ def _noise_test(
         return int((wrong(logits, y) | ~logits.isfinite().all(1)).sum())
 
     # In whole mistakes, so that a rise of exactly the threshold does not hang on rounding.
-    allowed = Fraction(str(checks.number("threshold", threshold, positive=True))) * len(examples)
+    allowed = Fraction(str(threshold)) * len(examples)
     limit = draws * (sum(int(wrong(finite(quick(x)), y).sum()) for x, y in batches) + allowed)
 
     def passes(sigma: float) -> bool:
@@ -106,12 +110,12 @@ def _noise_test(
     return passes
 
 
-def _changeable_fused(probe: Probe) -> tuple[Quick, list[nn.Parameter]]:
+def _changeable_fused(probe: Probe) -> tuple[AttackModel, list[nn.Parameter]]:
     """A quick form of a copy of the fused model, and the copy's parameters."""
     for channels_last in True, False:  # in the first layout, the two share their weights
         model, used = probe.networks.scratch(probe.networks.fused)
-        set_layout(model.requires_grad_(False), channels_last)
-        quick = quick_copy(model, probe.networks.x)
+        set_memory_format(model.requires_grad_(False), channels_last)
+        quick = make_attack_model(model, probe.networks.x)
         if isinstance(quick, FrozenCopy):
             break
     return quick, list(used.values())
@@ -146,8 +150,8 @@ def _standard_normal(like: list[nn.Parameter], generator: torch.Generator) -> It
     return [part.view(tensor.shape) for part, tensor in zip(parts, like, strict=True)]
 
 
-def average_flat(probe: Probe, rho: float = 0.5, draws: int = 10) -> Value:
-    rho, draws = checks.number("rho", rho), checks.whole("draws", draws)
+@validated
+def average_flat(probe: Probe, rho: NonNegativeFloat = 0.5, draws: PositiveInt = 10) -> Value:
     model, used = probe.networks.scratch(probe.model)
     model.requires_grad_(False)
     parameters, weights = (
@@ -158,7 +162,7 @@ def average_flat(probe: Probe, rho: float = 0.5, draws: int = 10) -> Value:
     # Each attack begins where the unperturbed one did, so that rho 0 gives 0.
     batches = [(*probe.train.batch(i), probe.start("train", i)) for i in probe.split(index)]
     base = loss(probe.logits(pgd=True), probe.examples().y)[: len(index)]
-    quick, rows = quick_copy(model, probe.networks.x, probe.precision), []
+    quick, rows = make_attack_model(model, probe.networks.x, probe.precision), []
     for draw in range(draws):
         directions = _standard_normal(weights, probe.generator("average_flat", draw))
         for parameter, weight, direction in zip(parameters, weights, directions, strict=True):

@@ -17,7 +17,7 @@ TOGETHER_UP_TO = 50_000
 
 def x_grad_norm(probe: Probe, pgd: bool = False) -> Value:
     norms = probe.map(partial(numerics.input_gradient_norms, probe.forward), probe.examples(pgd))
-    return numerics.noting_zero_gradients(numerics.mean(norms), norms)
+    return numerics.flag_zero_gradients(numerics.mean(norms), norms)
 
 
 @torch.enable_grad()

@@ -1,54 +1,65 @@
 """The loss and the margins: equations 12 to 15 of Kim et al."""
 
 import math
+from typing import Annotated, Literal
 
 import numpy as np
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from robustgap import attacks
-from robustgap.config import checks
 from robustgap.config.recipe import Attack
+from robustgap.config.schema import (
+    ANY_CASE,
+    NonNegativeFloat,
+    PositiveInt,
+    TwoOrMore,
+    validated,
+)
 from robustgap.measures.numerics import Undefined, loss
 from robustgap.measures.probe import Probe
 from robustgap.store.values import Value
+
+Squash = Annotated[Literal["softmax", "sigmoid"], ANY_CASE]
 
 
 def average_ce(probe: Probe, pgd: bool = False) -> Tensor:
     return loss(probe.logits(pgd), probe.examples().y)
 
 
-def prob_margin(probe: Probe, pgd: bool = False, squash: str = "softmax") -> Tensor:
+@validated
+def prob_margin(probe: Probe, pgd: bool = False, squash: Squash = "softmax") -> Tensor:
     p, index = _probabilities(probe.logits(pgd), squash), probe.examples().y[:, None]
     return p.gather(1, index)[:, 0] - p.scatter(1, index, -math.inf).amax(1)
 
 
+@validated
 def inverse_margin(
-    probe: Probe, pgd: bool = False, percentile: float = 10, squash: str = "softmax"
+    probe: Probe,
+    pgd: bool = False,
+    percentile: Annotated[NonNegativeFloat, Field(lt=100)] = 10,
+    squash: Squash = "softmax",
 ) -> Value:
     margins = prob_margin(probe, pgd, squash).cpu().numpy()
-    margin = float(np.percentile(margins, checks.number("percentile", percentile, below=100)))
+    margin = float(np.percentile(margins, percentile))
     value = 1 / margin**2 if margin**2 else math.inf
     return Value(value, n=len(margins), details={"margin": margin})
 
 
+@validated
 def boundary_thickness(
     probe: Probe,
-    eps: float = 1.0,
-    steps: int = 10,
-    step_size: float = 0.2,
+    eps: NonNegativeFloat = 1.0,
+    steps: PositiveInt = 10,
+    step_size: NonNegativeFloat = 0.2,
     low: float = 0.0,
     high: float = 0.75,
-    points: int = 128,
-    squash: str = "softmax",
+    points: TwoOrMore = 128,
+    squash: Squash = "softmax",
 ) -> Tensor:
-    attack = Attack(
-        checks.number("eps", eps),
-        checks.whole("steps", steps),
-        checks.number("step_size", step_size),
-        "l2",
-    )
-    along = torch.linspace(0, 1, checks.whole("points", points, least=2), device=probe.device)
+    attack = Attack(eps, steps, step_size, "l2")
+    along = torch.linspace(0, 1, points, device=probe.device)
     thicknesses = []
     for x, _ in probe.examples(few=True).batches(probe.batch_size):
         before = probe.forward(x).argmax(1)
@@ -71,5 +82,4 @@ def boundary_thickness(
 
 
 def _probabilities(logits: Tensor, squash: str) -> Tensor:
-    softmax = checks.choice("squash", squash, ("softmax", "sigmoid")) == "softmax"
-    return logits.double().softmax(1) if softmax else logits.double().sigmoid()
+    return logits.double().softmax(1) if squash == "softmax" else logits.double().sigmoid()

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from robustgap.measures.networks import inner_name, layers
+from robustgap.measures.model_copies import layers, unwrapped_key
 from robustgap.measures.numerics import Undefined, norm
 from robustgap.measures.probe import Probe
 from robustgap.models import Normalize, fusion
@@ -21,7 +21,7 @@ def num_params(probe: Probe) -> Value:
 
 @torch.no_grad()
 def path_norm(probe: Probe) -> float:
-    model = fusion.duplicate(probe.networks.fused, share=True).double()
+    model = fusion.copy_model(probe.networks.fused, share=True).double()
     for parameter in model.parameters():
         parameter.square_()  # of the float64 copy
     started = False
@@ -34,7 +34,7 @@ def path_norm(probe: Probe) -> float:
 
     for module in list(model.modules()):
         if isinstance(module, Normalize):
-            fusion.replace(model, module, nn.Identity())
+            fusion.replace_module(model, module, nn.Identity())
         elif isinstance(module, fusion.LAYERS):
             module.register_forward_pre_hook(undo_normalization)
     ones = torch.ones(1, *probe.networks.shape, dtype=torch.float64, device=probe.device)
@@ -60,7 +60,7 @@ def euclid_init_norm(probe: Probe) -> float:
     model, used = probe.model, probe.networks.used(probe.model)
     init, distances = probe.init, []
     for name, layer in layers(model, used.values()).items():
-        key = inner_name(f"{name}.weight".lstrip("."))
+        key = unwrapped_key(f"{name}.weight".lstrip("."))
         if key not in init or init[key].shape != layer.weight.shape:
             raise Undefined(f"the initial weights have no '{key}' of {tuple(layer.weight.shape)}")
         weight = layer.weight.detach().double()

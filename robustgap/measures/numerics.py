@@ -60,7 +60,7 @@ def input_gradient_norms(network: Network, x: Tensor, y: Tensor) -> Tensor:
     return input_gradient(network, x, lambda z: loss(z, y)).flatten(1).double().norm(dim=1)
 
 
-def noting_zero_gradients(value: Value, norms: Tensor) -> Value:
+def flag_zero_gradients(value: Value, norms: Tensor) -> Value:
     """Record the share of input gradients that are exactly 0, and flag the value if any is."""
     share = float((norms == 0).double().mean())
     flags = (*value.flags, ZERO_GRADIENTS) if share else value.flags

@@ -9,13 +9,13 @@ from torch import Tensor, nn
 
 from robustgap import attacks
 from robustgap.config.identity import derive_seed
-from robustgap.config.measuring import Sampling
+from robustgap.config.measure_config import Sampling
 from robustgap.config.recipe import Attack
 from robustgap.data.images import Images
-from robustgap.data.splitting import shuffled
+from robustgap.data.splits import shuffled
 from robustgap.devices import cudnn_benchmark, exact_float32
 from robustgap.errors import Refusal
-from robustgap.measures.networks import Networks, inner_name
+from robustgap.measures.model_copies import ModelCopies, unwrapped_key
 from robustgap.measures.numerics import finite
 
 T = TypeVar("T")
@@ -48,14 +48,14 @@ class Probe:
         self.init = None
         if init is not None:
             self.init = {
-                inner_name(key): tensor.to(self.device)
+                unwrapped_key(key): tensor.to(self.device)
                 for key, tensor in init.items()
                 if isinstance(tensor, Tensor)
             }
         self._cache: dict[Hashable, Any] = {}
         with self.seeded("setup"):
             x = train.batch(slice(0, min(batch_size, CHECKED_IMAGES)))[0]
-            self.networks = Networks(model, x, precision)
+            self.networks = ModelCopies(model, x, precision)
         self.model, self.classes = self.networks.model, self.networks.classes
         if (label := max(int(train.y.max()), int(test.y.max()))) >= self.classes:
             raise Refusal(

@@ -5,29 +5,35 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from robustgap.config import checks
+from robustgap.config.schema import (
+    NonNegativeFloat,
+    PositiveInt,
+    validated,
+)
 from robustgap.data.images import Images
 from robustgap.measures.numerics import Undefined, finite, loss, mean, norm
 from robustgap.measures.probe import Probe
 from robustgap.store.values import Value
 
 
+@validated
 def estimated_sharpness(
-    probe: Probe, pgd: bool = False, rho: float = 0.1, batch_size: int = 128
+    probe: Probe, pgd: bool = False, rho: NonNegativeFloat = 0.1, batch_size: PositiveInt = 128
 ) -> Value:
     return _sharpness(probe, pgd, rho, batch_size, adaptive=False)
 
 
+@validated
 def estimated_inv_sharpness(
-    probe: Probe, pgd: bool = False, rho: float = 0.1, batch_size: int = 128
+    probe: Probe, pgd: bool = False, rho: NonNegativeFloat = 0.1, batch_size: PositiveInt = 128
 ) -> Value:
     return _sharpness(probe, pgd, rho, batch_size, adaptive=True)
 
 
 @torch.no_grad()
 def _sharpness(probe: Probe, pgd: bool, rho: float, batch_size: int, adaptive: bool) -> Value:
-    rho, examples = checks.number("rho", rho), probe.examples(pgd)
-    size = min(checks.whole("batch_size", batch_size), len(examples))
+    examples = probe.examples(pgd)
+    size = min(batch_size, len(examples))
     model, used = probe.networks.scratch(probe.model)
     parameters = list(used.values())
     weights = list(probe.networks.used(probe.model).values())

@@ -1,12 +1,16 @@
 """How far the logits move inside the attack's ball: equations 16 and 17 of Kim et al."""
 
 from collections.abc import Iterator
+from typing import Annotated, Literal
 
 import torch
 from torch import Tensor
 
 from robustgap import attacks
-from robustgap.config import checks
+from robustgap.config.schema import (
+    ANY_CASE,
+    validated,
+)
 from robustgap.measures.numerics import Undefined
 from robustgap.measures.probe import Probe
 
@@ -19,16 +23,17 @@ def kl_divergence(probe: Probe) -> Tensor:
     return torch.cat(values)
 
 
-def local_lip(probe: Probe, ascend: str = "numerator") -> Tensor:
-    whole_ratio = checks.choice("ascend", ascend, ("numerator", "ratio")) == "ratio"
-
+@validated
+def local_lip(
+    probe: Probe, ascend: Annotated[Literal["numerator", "ratio"], ANY_CASE] = "numerator"
+) -> Tensor:
     def ratios(x: Tensor, clean: Tensor, start: Tensor) -> Tensor:
         def distance(point: Tensor) -> Tensor:
             return (point - x).flatten(1).abs().amax(1)
 
         def change(point: Tensor) -> Tensor:
             moved = probe.networks.attacked(point) - clean
-            return moved / distance(point).clamp(min=1e-12)[:, None] if whole_ratio else moved
+            return moved / distance(point).clamp(min=1e-12)[:, None] if ascend == "ratio" else moved
 
         point = probe.ascend(x, lambda moved: moved.abs().sum(1), probe.attack, start, change)
         numerator = (probe.forward(point).double() - clean).abs().sum(1)

@@ -1,9 +1,8 @@
 """The built-in architectures. Each takes normalised images; `build` adds the normalisation."""
 
-from robustgap.models.building import Normalize, build, with_normalization
-from robustgap.models.resnets import preact_resnet, resnet
-from robustgap.models.small import small_cnn, tiny_cnn, tiny_preact, tiny_resnet
-from robustgap.models.wide import wide_resnet
+from robustgap.models.builder import Normalize, build, with_normalization
+from robustgap.models.resnets import preact_resnet, resnet, wide_resnet
+from robustgap.models.small_nets import small_cnn, tiny_cnn, tiny_preact, tiny_resnet
 
 __all__ = [
     "Normalize",

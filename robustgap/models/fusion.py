@@ -30,7 +30,7 @@ class _Tracer(fx.Tracer):
 
 
 @torch.no_grad()  # a TorchScript copy would otherwise stay tied to the original
-def duplicate(model: nn.Module, share: bool = False) -> nn.Module:
+def copy_model(model: nn.Module, share: bool = False) -> nn.Module:
     """A deep copy, even of a model that holds computed tensors, which `deepcopy` refuses.
 
     With `share` its parameters use the model's memory: replace them, but never write to them.
@@ -105,18 +105,18 @@ def fuse(model: nn.Module, x: Tensor) -> nn.Module:
     for name, module in model.named_modules():
         if isinstance(module, LAYERS) and not isinstance(module.weight, nn.Parameter):
             raise Unfusable(f"the weight of '{name}' is computed, not stored")
-    fused = duplicate(model, share=True).requires_grad_(False)
+    fused = copy_model(model, share=True).requires_grad_(False)
     in_use = _batch_norms_in_use(fused, x)
     for names in _pairs(fused) if in_use else []:
         layer, bn = map(fused.get_submodule, names)
         assert isinstance(layer, LAYERS) and isinstance(bn, _BatchNorm)
         if in_use[bn] == layer.weight.dim():  # else the two act on different axes
             _absorb(layer, bn)
-            replace(fused, bn, nn.Identity())
+            replace_module(fused, bn, nn.Identity())
     for bn, dimensions in _batch_norms_in_use(fused, x).items():
         if bn.running_var is None:
             raise Unfusable("a batch norm keeps no running statistics")
-        replace(fused, bn, _absorb(_identity_layer(bn.num_features, dimensions, x), bn))
+        replace_module(fused, bn, _absorb(_identity_layer(bn.num_features, dimensions, x), bn))
     if not same_logits(model, fused, x):
         raise Unfusable("its logits change when batch norm is folded")
     return fused
@@ -128,7 +128,7 @@ def same_logits(model: nn.Module, other: Callable[[Tensor], Tensor], x: Tensor) 
     return bool((other(x) - expected).abs().max() <= TOLERANCE * expected.abs().max().clamp(min=1))
 
 
-def replace(model: nn.Module, old: nn.Module, new: nn.Module) -> None:
+def replace_module(model: nn.Module, old: nn.Module, new: nn.Module) -> None:
     """Put `new` wherever `old` is registered: a module may go by several names."""
     for parent in list(model.modules()):
         for name, child in parent._modules.items():

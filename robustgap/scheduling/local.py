@@ -9,8 +9,8 @@ from contextlib import closing
 from robustgap.config.cluster import Local
 from robustgap.config.plan import Task, describe
 from robustgap.config.runtime import Runtime
-from robustgap.scheduling import display, pool
-from robustgap.wording import many
+from robustgap.formatting import plural
+from robustgap.scheduling import console, pool
 
 
 def cores() -> int:
@@ -23,7 +23,7 @@ def slots(runtime: Runtime, site: Local, devices: Sequence[str] | None = None) -
     devices = devices or find_devices(runtime)
     usual = max(1, cores() // (runtime.threads or 1)) if devices[0] == "cpu" else len(devices)
     workers = [devices[index % len(devices)] for index in range(site.workers or usual)]
-    return pool.share(runtime, workers * site.runs_per_gpu, cores())
+    return pool.worker_runtimes(runtime, workers * site.runs_per_gpu, cores())
 
 
 def find_devices(runtime: Runtime) -> list[str]:
@@ -60,7 +60,7 @@ def run_all(tasks: Sequence[Task], runtimes: Sequence[Runtime]) -> int:
     count = min(len(tasks), len(runtimes))
     ended, failures, busy, began = 0, 0, 0.0, time.perf_counter()
     events = pool.Pool(runtimes, ("train", "measure")).run(start_order(tasks))
-    with display.bars() as progress, closing(events):
+    with console.progress_bars() as progress, closing(events):
         overall = progress.add_task("runs", total=len(tasks), note="")
         bars = [progress.add_task("starting", note="") for _ in range(count)]
         for kind, slot, task, content in events:
@@ -69,7 +69,7 @@ def run_all(tasks: Sequence[Task], runtimes: Sequence[Runtime]) -> int:
                 epochs = task.recipe.epochs
                 progress.reset(bar, total=epochs, description=task.id, visible=True, note="")
             elif kind == "epoch":
-                progress.update(bar, completed=content["epoch"], note=display.epoch_note(content))
+                progress.update(bar, completed=content["epoch"], note=console.epoch_note(content))
             elif kind == "trained":
                 progress.update(bar, note="measuring")
             else:
@@ -83,7 +83,7 @@ def run_all(tasks: Sequence[Task], runtimes: Sequence[Runtime]) -> int:
                     print(f"[{ended}/{len(tasks)}] {label}: {how}", flush=True)
     seconds = time.perf_counter() - began
     print(
-        f"{many(ended - failures, 'run')} in {seconds:.0f} s, on {many(count, 'worker')}. "
+        f"{plural(ended - failures, 'run')} in {seconds:.0f} s, on {plural(count, 'worker')}. "
         f"Training and measuring took {busy / seconds / count:.0%} of their time."
     )
     return failures

@@ -19,8 +19,7 @@ from typing import Any, NamedTuple
 from robustgap.config.plan import Task
 from robustgap.config.runtime import Runtime
 from robustgap.errors import Refusal
-from robustgap.scheduling.state import record_failure
-from robustgap.scheduling.worker import WARNINGS, serve, spawning
+from robustgap.scheduling.worker import WARNINGS, serve, spawn_context
 from robustgap.store.run import Run
 
 log = logging.getLogger(__name__)
@@ -33,7 +32,7 @@ class Event(NamedTuple):
     content: Any = None
 
 
-def share(runtime: Runtime, devices: Sequence[str], cores: int) -> list[Runtime]:
+def worker_runtimes(runtime: Runtime, devices: Sequence[str], cores: int) -> list[Runtime]:
     """One runtime for each of `devices`, with its share of the cores."""
     limit = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     most = int(limit) if limit.isdecimal() and int(limit) else cores
@@ -102,7 +101,7 @@ class Pool:
                     os.kill(worker.process.pid or 0, WARNINGS[-1])
 
     def _start(self, slot: int) -> None:
-        context = spawning()
+        context = spawn_context()
         ours, theirs = context.Pipe()
         settings = self.slots[slot], self.stages, self.warning_seconds
         process = context.Process(target=serve, args=(theirs, *settings))
@@ -169,5 +168,5 @@ class Pool:
         if kind == "died":
             run = Run.at(runtime.out, task.id)
             stage = "measure" if (run.folder / "result.json").exists() else "train"
-            record_failure(run, stage, content, content)
+            run.save_failure_from_outside(stage, content, content)
         return Event("failed" if kind == "died" else kind, slot, task, content)

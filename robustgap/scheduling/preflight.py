@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from importlib.util import find_spec
 
-from robustgap.config import component
+from robustgap.config.component import add_import_paths
 from robustgap.config.plan import Task
 from robustgap.config.runtime import Runtime
-from robustgap.data import availability
+from robustgap.data.load import missing_data
 from robustgap.errors import Refusal
 
 
 def check(tasks: Sequence[Task], runtime: Runtime) -> None:
-    if missing := missing_data(tasks, runtime):
+    if missing := missing_data_of(tasks, runtime):
         raise Refusal("\n".join(missing))
     check_code(tasks, runtime)
 
@@ -19,7 +19,7 @@ def check(tasks: Sequence[Task], runtime: Runtime) -> None:
 def check_code(tasks: Sequence[Task], runtime: Runtime) -> None:
     if runtime.tensorboard and tasks and find_spec("tensorboard") is None:
         raise Refusal("tensorboard=true needs the package: pip install tensorboard")
-    component.search(runtime.import_paths)
+    add_import_paths(runtime.import_paths)
     targets = {part.target for task in tasks for part in task.components}
     if "robustgap.measures.gap_autoattack" in targets and find_spec("pyautoattack") is None:
         raise Refusal("The AutoAttack gap needs its package: pip install pyautoattack")
@@ -32,7 +32,7 @@ def check_code(tasks: Sequence[Task], runtime: Runtime) -> None:
             )
 
 
-def missing_data(tasks: Sequence[Task], runtime: Runtime) -> list[str]:
+def missing_data_of(tasks: Sequence[Task], runtime: Runtime) -> list[str]:
     sources = dict.fromkeys((task.recipe.dataset, task.recipe.extra_data) for task in tasks)
-    messages = (m for source in sources for m in availability.missing(*source, runtime.data_dir))
+    messages = (m for source in sources for m in missing_data(*source, runtime.data_dir))
     return list(dict.fromkeys(messages))

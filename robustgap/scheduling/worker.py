@@ -19,7 +19,6 @@ from unittest.mock import patch
 from robustgap.config.plan import Task
 from robustgap.config.runtime import Runtime
 from robustgap.errors import Refusal, one_line
-from robustgap.scheduling.state import record_failure
 from robustgap.store.run import Run
 
 # SLURM's warning. Jobs ask for the second, and SUBMITIT_PREEMPT_SIGNAL may choose the first.
@@ -53,7 +52,7 @@ class Clock:
             signal.setitimer(signal.ITIMER_REAL, self.grace)
 
 
-def spawning() -> SpawnContext:
+def spawn_context() -> SpawnContext:
     """CUDA does not survive a fork."""
     # Workers are ended by a kill. The tracker tidies up after them, and need not say so.
     with patch.dict(os.environ, PYTHONWARNINGS="ignore"):
@@ -61,7 +60,7 @@ def spawning() -> SpawnContext:
     return multiprocessing.get_context("spawn")
 
 
-def follow_parent() -> None:
+def exit_with_parent() -> None:
     """End this process with its parent, however that ends. The parent handles Ctrl-C."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if sys.platform == "linux":  # at once, even while a library holds the interpreter's lock
@@ -80,7 +79,7 @@ def follow_parent() -> None:
 def serve(
     pipe: Connection, runtime: Runtime, stages: Sequence[str], warning_seconds: int | None
 ) -> None:
-    follow_parent()
+    exit_with_parent()
     clock = Clock(warning_seconds)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())  # the pool held signals back until now
     if not warning_seconds:  # the report gathers the flags behind these warnings
@@ -107,7 +106,7 @@ def serve(
 def _attempt(
     task: Task, runtime: Runtime, stages: Sequence[str], clock: Clock, tell: Callable[..., None]
 ) -> tuple[str, object]:
-    from robustgap.scheduling import work
+    from robustgap.scheduling.stages import measure_task, train_task
 
     def on_epoch(row: dict[str, float]) -> None:
         tell("epoch", row)
@@ -119,11 +118,13 @@ def _attempt(
         if stage == "train":
             if task.parent and Run.at(runtime.out, task.parent).result() is None:
                 raise Refusal(f"It needs run {task.parent}, whose training did not end.")
-            work.train_task(task, runtime, on_epoch)
+            train_task(task, runtime, on_epoch)
             tell("trained")
         if (stage := stages[-1]) == "measure":
-            work.measure_task(task, runtime)
+            measure_task(task, runtime)
     except Exception as error:
-        record_failure(Run.at(runtime.out, task.id), stage, one_line(error), traceback.format_exc())
+        # Some errors come before the run's lock is taken, and so are not saved yet.
+        run = Run.at(runtime.out, task.id)
+        run.save_failure_from_outside(stage, one_line(error), traceback.format_exc())
         return "failed", one_line(error)
     return "done", time.perf_counter() - began

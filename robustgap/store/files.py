@@ -55,7 +55,7 @@ def exclusive(path: Path, work: str) -> Iterator[None]:
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a temporary path to fill. It becomes `path` only if the block ends normally."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    sweep(path.parent)
+    remove_temporary_files(path.parent)
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
     try:
         with temporary.open("wb") as held:
@@ -75,7 +75,7 @@ def atomic(path: Path) -> Iterator[Path]:
 
 
 @cache
-def sweep(folder: Path) -> None:
+def remove_temporary_files(folder: Path) -> None:
     """Remove the temporary files of killed commands. One that is being written is locked."""
     for path in folder.glob(f".*.{'[0-9a-f]' * 8}.tmp"):
         with suppress(OSError), path.open("r+b") as file:

@@ -11,10 +11,10 @@ from pathlib import Path
 
 from robustgap.config.identity import fingerprint
 from robustgap.config.recipe import Recipe
-from robustgap.config.records import from_record, to_record
 from robustgap.errors import Refusal, first_line
 from robustgap.store.files import exclusive, write_json
 from robustgap.store.run import FORMAT, read_versioned
+from robustgap.store.serialization import from_record, to_record
 
 MARGIN = 0.9  # another mode must take less than this share of eager's time, to beat the noise
 
@@ -85,7 +85,7 @@ def model_key(recipe: Recipe, shape: tuple[int, ...]) -> str:
     return f"{name}-{fingerprint([recipe.model.identity(), shape, recipe.precision])}"
 
 
-def at(curve: Curve, size: float) -> float:
+def interpolate(curve: Curve, size: float) -> float:
     """Linear between the sizes that were timed, and beyond the largest."""
     points = sorted((float(x), y) for x, y in curve.items())
     for (x0, y0), (x1, y1) in zip(points, points[1:], strict=False):
@@ -111,7 +111,7 @@ def share_of_eager(timing: Timing, mode: str, batch_size: int) -> float:
         return 1.0
     steps = timing.modes[mode].steps
     size = min(steps, key=lambda size: abs(math.log(int(size) / batch_size)))
-    return steps[size] / at(timing.modes["eager"].steps, int(size))
+    return steps[size] / interpolate(timing.modes["eager"].steps, int(size))
 
 
 def choose_mode(
@@ -124,7 +124,7 @@ def choose_mode(
         return "graph"
     if setting != "auto" or timing is None or not recipe.method.built_in:
         return "eager"
-    step = at(timing.modes["eager"].steps, recipe.batch_size)
+    step = interpolate(timing.modes["eager"].steps, recipe.batch_size)
     eager = (
         step * timing.kinds.get(step_kind(recipe), 1) * recipe.epochs * images / recipe.batch_size
     )
@@ -158,7 +158,9 @@ def inherit(timing: Timing, old: Timing) -> None:
         timing.kinds = old.kinds | timing.kinds
     for name, mode in old.modes.items():
         eager = timing.modes["eager"].steps
-        steps = {n: share_of_eager(old, name, int(n)) * at(eager, int(n)) for n in mode.steps}
+        steps = {
+            n: share_of_eager(old, name, int(n)) * interpolate(eager, int(n)) for n in mode.steps
+        }
         timing.modes.setdefault(name, replace(mode, steps=steps))
     timing.slowdown = old.slowdown
 

@@ -7,7 +7,7 @@ from importlib.metadata import version
 from typing import Any
 
 import robustgap
-from robustgap.config.location import PACKAGE
+from robustgap.config.conf_files import PACKAGE_DIR
 
 COMMIT_FILE = "COMMIT"  # in the copy of the package that jobs run
 
@@ -20,15 +20,15 @@ def provenance() -> dict[str, Any]:
 
 
 def _commit() -> str | None:
-    if (PACKAGE / COMMIT_FILE).exists():
-        return (PACKAGE / COMMIT_FILE).read_text() or None
+    if (PACKAGE_DIR / COMMIT_FILE).exists():
+        return (PACKAGE_DIR / COMMIT_FILE).read_text() or None
     # An installed copy may lie inside some other project's repository.
-    if not (PACKAGE.parent / ".git").exists():
+    if not (PACKAGE_DIR.parent / ".git").exists():
         return None
     command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
     try:
         return subprocess.check_output(
-            command, cwd=PACKAGE, text=True, stderr=subprocess.DEVNULL, timeout=10
+            command, cwd=PACKAGE_DIR, text=True, stderr=subprocess.DEVNULL, timeout=10
         ).strip()
     except (OSError, subprocess.SubprocessError):
         return None

@@ -4,7 +4,7 @@ import csv
 import io
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,12 +12,13 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from robustgap.config.recipe import Labels, Recipe
-from robustgap.config.records import from_record, to_record
 from robustgap.errors import Refusal
 from robustgap.store.files import TEMPORARY, damaged, exclusive, read_json, write_json, write_text
+from robustgap.store.serialization import from_record, to_record
 
 FORMAT = 1
 STATE = "state"  # the checkpoint that an unfinished run resumes from
+STATES = ("done", "diverged", "running", "queued", "todo", "failed", "damaged", "unknown")
 
 History = list[dict[str, float]]
 
@@ -42,6 +43,23 @@ class Result:
     def epoch_of(self, checkpoint: str) -> int | None:
         named = {"init": 0, "best": self.best_epoch, "last": self.epochs}
         return named[checkpoint] if checkpoint in named else int(checkpoint.removeprefix("epoch"))
+
+
+@dataclass(frozen=True)
+class RunStatus:
+    """A run's progress. `scheduling.run_status` decides it, for every command and the report."""
+
+    id: str
+    labels: Labels
+    state: str  # one of STATES
+    stage: str | None = None  # what the run needs next: train, measure, or nothing
+    epoch: int | None = None  # the number of completed epochs
+    epochs: int | None = None
+    cause: str | None = None  # of a failure, a divergence, damage or a wait
+    job: str | None = None
+    log: str | None = None
+    unmeasured: int = 0  # the missing measures of a trained run, summed over its checkpoints
+    flags: tuple[str, ...] = ()
 
 
 def read_versioned(path: Path) -> dict[str, Any] | None:
@@ -130,14 +148,25 @@ class Run:
             writer.writerow("" if math.isnan(cell) else f"{cell:.8g}" for cell in row.values())
         write_text(self.folder / "history.csv", text.getvalue())
 
-    def failure(self) -> dict[str, Any] | None:
-        """The stage, cause and log of the last attempt, if that attempt raised."""
-        return read_json(self.folder / "failure.json")
+    def failure(self, since: float = 0) -> dict[str, Any] | None:
+        """The stage, cause and log of the last attempt, if it failed after the time `since`."""
+        path = self.folder / "failure.json"
+        with suppress(FileNotFoundError):
+            return read_json(path) if path.stat().st_mtime >= since else None
+        return None
 
     def save_failure(self, stage: str, cause: str, trace: str) -> None:
         path = self.folder / "failure.log"
         write_text(path, trace)
         write_json(self.folder / "failure.json", {"stage": stage, "cause": cause, "log": str(path)})
+
+    def save_failure_from_outside(self, stage: str, cause: str, trace: str) -> None:
+        """For a failure that the lock's holder cannot save, such as its own death."""
+        with suppress(Refusal, OSError):
+            self.record()  # refuses a newer format, which must not be written to
+            if not self.busy():
+                with self.locked():
+                    self.save_failure(stage, cause, trace)
 
     def clear_failure(self) -> None:
         (self.folder / "failure.json").unlink(missing_ok=True)

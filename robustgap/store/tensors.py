@@ -18,10 +18,10 @@ Tensors = dict[str, torch.Tensor]
 
 def save_tensors(path: Path, tensors: Mapping[str, torch.Tensor], **notes: Any) -> None:
     """Store tensors and, in the same atomic write, `notes` as JSON."""
-    write_tensors(path, host_copy(tensors), **notes)
+    write_tensors(path, cpu_copy(tensors), **notes)
 
 
-def host_copy(tensors: Mapping[str, torch.Tensor]) -> Tensors:
+def cpu_copy(tensors: Mapping[str, torch.Tensor]) -> Tensors:
     """Copies that safetensors takes: it refuses channels-last and shared memory."""
     return {
         name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)

@@ -5,9 +5,9 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from robustgap.config.measuring import Measuring
-from robustgap.config.records import from_record, to_record
+from robustgap.config.measure_config import MeasureConfig
 from robustgap.store.files import damaged, read_json, write_json
+from robustgap.store.serialization import from_record, to_record
 
 
 @dataclass(frozen=True)
@@ -31,17 +31,17 @@ Values = dict[str, Value]
 """By column name. Most measures give one column; the errors give several."""
 
 
-def _file(measuring: Measuring, name: str) -> str:
+def _file(measuring: MeasureConfig, name: str) -> str:
     # The hash is in the name, so that studies with different settings can share a run.
     return f"{name}.{measuring.key(name)}.json"
 
 
-def missing(folder: Path, measuring: Measuring) -> list[str]:
+def missing(folder: Path, measuring: MeasureConfig) -> list[str]:
     stored = set(os.listdir(folder)) if folder.is_dir() else set()
     return [name for name in measuring.measures if _file(measuring, name) not in stored]
 
 
-def save(folder: Path, measuring: Measuring, name: str, values: Values) -> None:
+def save(folder: Path, measuring: MeasureConfig, name: str, values: Values) -> None:
     settings = {
         "measure": measuring.measures[name],
         "attack": measuring.attack,
@@ -51,7 +51,7 @@ def save(folder: Path, measuring: Measuring, name: str, values: Values) -> None:
     write_json(folder / _file(measuring, name), to_record(record))
 
 
-def load(folder: Path, measuring: Measuring, name: str) -> Values:
+def load(folder: Path, measuring: MeasureConfig, name: str) -> Values:
     """One measure's columns; none if it has not been taken with these settings."""
     path = folder / _file(measuring, name)
     record = read_json(path)
@@ -63,7 +63,7 @@ def load(folder: Path, measuring: Measuring, name: str) -> Values:
         raise damaged(path, repr(error)) from None
 
 
-def load_all(folder: Path, measuring: Measuring) -> Values:
+def load_all(folder: Path, measuring: MeasureConfig) -> Values:
     return {
         column: value
         for name in measuring.measures

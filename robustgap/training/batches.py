@@ -8,11 +8,16 @@ from torch import Tensor
 
 from robustgap.config.identity import derive_seed
 from robustgap.config.recipe import Recipe
+from robustgap.data.augment import Augmentation
 from robustgap.data.images import Images
 
 
+def batches_per_epoch(train: Images, recipe: Recipe) -> int:
+    return math.ceil(len(train) / recipe.batch_size)
+
+
 def epoch_batches(
-    train: Images, extra: Images | None, recipe: Recipe, epoch: int
+    train: Images, extra: Images | None, recipe: Recipe, epoch: int, aug: Augmentation | None = None
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """They depend on the seed and the epoch alone, so a resumed run needs no generator state."""
     device, size = train.device, recipe.batch_size
@@ -24,12 +29,12 @@ def epoch_batches(
     borrowed = 0 if extra is None else size // 2
     # All of the epoch's draws come first, so that mapped images can be fetched ahead.
     own, more = [], []
-    for index in order.split(size - borrowed)[: math.ceil(len(train) / size)]:
-        own.append(train.pick(index, recipe.aug, generator))
+    for index in order.split(size - borrowed)[: batches_per_epoch(train, recipe)]:
+        own.append(train.pick(index, aug, generator))
         if extra is not None:
             count = min(borrowed, len(index))
             drawn = torch.randint(len(extra), (count,), generator=generator, device=device)
-            more.append(extra.pick(drawn, recipe.aug, generator))
+            more.append(extra.pick(drawn, aug, generator))
     if extra is None:
         yield from train.read(own)
         return

@@ -31,12 +31,16 @@ class Attacker:
         return attacks.pgd(self.network, x, attacks.cross_entropy(y), self.attack, start)
 
     def kl(self, x: Tensor) -> Tensor:
-        # The start is about as small as bfloat16's rounding, which blurs the first step's
-        # direction. Later steps make up for that, but a single one would stay weak.
-        network = self.exact if self.attack.steps == 1 else self.network
+        network = self.exact if kl_needs_float32(self.attack) else self.network
         with torch.no_grad(), attacks.evaluating(network):
             objective = attacks.divergence_from(network(x))
         return attacks.pgd(network, x, objective, self.attack, attacks.gaussian_start(x, None))
+
+
+def kl_needs_float32(attack: Attack) -> bool:
+    # The random start is about as small as bfloat16's rounding, which blurs the direction of the
+    # first step. Later steps correct that, but a one-step attack would stay weak.
+    return attack.steps == 1
 
 
 def standard(model: Network, x: Tensor, y: Tensor, attacker: None) -> Loss:

@@ -7,14 +7,14 @@ from torch import Tensor, nn
 from robustgap.attacks import Network
 from robustgap.config.recipe import Recipe
 from robustgap.devices import autocast
-from robustgap.models.frozen import quick_copy
+from robustgap.models.attack_model import make_attack_model
 from robustgap.training import methods
 from robustgap.training.awp import awp_backward
-from robustgap.training.descent import Descent
 from robustgap.training.methods import Attacker
+from robustgap.training.parts import create_parts
 
 
-class Trained(nn.Module):
+class AutocastModel(nn.Module):
     """The network as a method gets it. Its logits are float32, whatever the precision."""
 
     def __init__(self, net: nn.Module, precision: str) -> None:
@@ -35,18 +35,18 @@ class Step:
     def __init__(self, model: nn.Module, recipe: Recipe, precision: str, example: Tensor) -> None:
         self.model, self.recipe = model, recipe
         self.method = recipe.method.load(supplied=("model", "x", "y", "attacker"))
-        self.descent = Descent(model, recipe.optimizer)
-        self.frozen = quick_copy(model, example, precision)
-        self.trained = Trained(model, precision)
+        self.parts = create_parts(recipe, model)
+        self.frozen = make_attack_model(model, example, precision)
+        self.trained = AutocastModel(model, precision)
         self.attacked: Network = self.frozen  # compiling replaces it
         self.replay: Callable[[Tensor, Tensor], Tensor] | None = None  # `backward`, as recorded
-        # TRADES takes a single attack step on the model itself: see `Attacker.kl`.
+        # Refreshing the frozen copy would be wasted on an attack that does not use it.
         trades = self.method.func is methods.trades
-        self.uses_copy = not (trades and recipe.attack and recipe.attack.steps == 1)
+        self.uses_copy = not (trades and recipe.attack and methods.kl_needs_float32(recipe.attack))
 
     def __call__(self, x: Tensor, y: Tensor, lr: float) -> Tensor:
         loss = (self.replay or self.backward)(x, y)
-        self.descent.step(lr)
+        self.parts.optimizer.step(lr)
         return loss
 
     def backward(self, x: Tensor, y: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import pytest
 from scipy.stats import binom
 
 from robustgap import analysis
-from robustgap.analysis.stats.regression import deal
+from robustgap.analysis.stats.regression import assign_folds
 from robustgap.errors import Refusal
 
 
@@ -98,7 +98,7 @@ def test_intervals_depend_on_the_seed_but_not_on_the_order_of_rows(study_table):
 
 def test_folds_are_even_and_keep_a_runs_rows_together():
     runs = np.random.default_rng(0).permutation(np.repeat(np.arange(0, 60, 3), 2))
-    fold = deal(runs, 5, seed=0)
+    fold = assign_folds(runs, 5, seed=0)
     assert pd.Series(fold).groupby(runs).nunique().max() == 1
     assert list(np.bincount(fold)) == [8] * 5
 

@@ -4,12 +4,12 @@ import numpy as np
 import torch
 
 from robustgap.config.recipe import Dataset
-from robustgap.data.loading import load
+from robustgap.data.load import load_data
 
 
 def loaded(data_dir, name, path=None, extra=None, **settings):
     dataset = Dataset(name, path and str(path), **{"val_size": 0, **settings})
-    return load(dataset, extra, data_dir, torch.device("cpu"))
+    return load_data(dataset, extra, data_dir, torch.device("cpu"))
 
 
 def saved(path, arrays):

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import numpy as np
 
-from robustgap.data import imagenet, prepared
-from robustgap.data.availability import NAMED
-from robustgap.data.sources import Stream
+from robustgap.data import cache
+from robustgap.data.arrays import ImageStream
+from robustgap.data.datasets import dataset_info, imagenet
 
 
 def write_standin(data_dir, names=("cifar10", "carmon"), images=200):
@@ -15,7 +15,7 @@ def write_standin(data_dir, names=("cifar10", "carmon"), images=200):
     A class is a fixed pattern under noise, so a model can learn it. Every class occurs.
     """
     for name in names:
-        shape = NAMED["cifar10" if name == "carmon" else name].shape
+        shape = dataset_info("cifar10" if name == "carmon" else name).sizes.shape
         if name == "reduced_imagenet":
             shape = (3, imagenet.SIDE, imagenet.SIDE)
         classes = 100 if name == "cifar100" else 10
@@ -26,5 +26,5 @@ def write_standin(data_dir, names=("cifar10", "carmon"), images=200):
         for part, count in counts.items():
             y = np.arange(max(count, classes)) % classes
             x = patterns[y] + noise.randint(64, size=(len(y), *shape), dtype=np.uint8)
-            streams[part] = Stream.of(x, y)
-        prepared.ensure(Path(data_dir), name, streams.copy)
+            streams[part] = ImageStream.of(x, y)
+        cache.ensure(Path(data_dir), name, streams.copy)

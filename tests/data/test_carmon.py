@@ -7,8 +7,7 @@ from data.reading import loaded, pixels
 from data.standin import write_standin
 
 from robustgap.config.recipe import Dataset, ExtraData
-from robustgap.data.availability import missing
-from robustgap.data.preparing import prepare
+from robustgap.data.load import missing_data, prepare_data
 from robustgap.errors import Refusal
 
 CIFAR, CARMON = Dataset("cifar10"), ExtraData("carmon")
@@ -29,21 +28,21 @@ def test_the_pickle_is_converted_once(protocol, file, tmp_path):
     if protocol < 4:  # as numpy 1 wrote it
         content = content.replace(b"numpy._core", b"numpy.core")
     file.write_bytes(content)
-    assert f"Convert {file}" in missing(CIFAR, CARMON, tmp_path)[0]
-    assert "30 extra images" in prepare(CIFAR, CARMON, tmp_path)[1]
+    assert f"Convert {file}" in missing_data(CIFAR, CARMON, tmp_path)[0]
+    assert "30 extra images" in prepare_data(CIFAR, CARMON, tmp_path)[1]
     file.unlink()
-    assert "Already prepared" in prepare(CIFAR, CARMON, tmp_path)[1]
+    assert "Already prepared" in prepare_data(CIFAR, CARMON, tmp_path)[1]
     extra = loaded(tmp_path, "cifar10", extra=CARMON).extra
     assert np.array_equal(pixels(extra), X) and np.array_equal(extra.y, Y)
 
 
 def test_the_pickle_may_lie_elsewhere_and_in_another_layout(file, tmp_path):
     with pytest.raises(Refusal, match="semisup-adv"):
-        prepare(CIFAR, CARMON, tmp_path)
+        prepare_data(CIFAR, CARMON, tmp_path)
     other = tmp_path / "other.pkl"
     content = {"data": np.asfortranarray(X), "extrapolated_targets": Y.astype(">i4")}
     other.write_bytes(pickle.dumps(content))
-    prepare(CIFAR, ExtraData("carmon", str(other)), tmp_path)
+    prepare_data(CIFAR, ExtraData("carmon", str(other)), tmp_path)
     extra = loaded(tmp_path, "cifar10", extra=CARMON).extra
     assert np.array_equal(pixels(extra), X) and np.array_equal(extra.y, Y)
 
@@ -55,7 +54,7 @@ def test_a_pickle_runs_no_code(file, tmp_path):
 
     file.write_bytes(pickle.dumps({**CONTENT, "model": Call()}))
     with pytest.raises(Refusal, match="mkdir, and only arrays"):
-        prepare(CIFAR, CARMON, tmp_path)
+        prepare_data(CIFAR, CARMON, tmp_path)
     assert not (tmp_path / "ran").exists()
 
 
@@ -74,5 +73,5 @@ def test_a_pickle_runs_no_code(file, tmp_path):
 def test_a_bad_pickle_is_refused_and_left_alone(content, message, file, tmp_path):
     file.write_bytes(content)
     with pytest.raises(Refusal, match=message):
-        prepare(CIFAR, CARMON, tmp_path)
-    assert missing(CIFAR, CARMON, tmp_path) and file.read_bytes() == content
+        prepare_data(CIFAR, CARMON, tmp_path)
+    assert missing_data(CIFAR, CARMON, tmp_path) and file.read_bytes() == content

@@ -19,9 +19,8 @@ from scipy.io import savemat
 from torchvision import datasets
 
 from robustgap.config.recipe import Dataset
-from robustgap.data import prepared, public
-from robustgap.data.availability import missing
-from robustgap.data.preparing import prepare
+from robustgap.data import cache, download
+from robustgap.data.load import missing_data, prepare_data
 from robustgap.errors import Refusal
 
 X = np.random.default_rng(0).integers(256, size=(30, 32, 32, 3), dtype=np.uint8)
@@ -147,13 +146,13 @@ def visible_and_temporary(folder):
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_dataset_is_downloaded_once_and_repaired_from_its_archive(name, serve, tmp_path):
     server = serve(name)
-    assert "20 training and 10 test images" in prepare(Dataset(name), None, tmp_path)[0]
+    assert "20 training and 10 test images" in prepare_data(Dataset(name), None, tmp_path)[0]
     assert_intact(tmp_path, name)
     converted = {f"{kind}_{part}.npy" for kind in "xy" for part in PARTS}
     assert visible_and_temporary(tmp_path) == {*server.files, *converted, "manifest.json"}
-    assert "Already prepared" in prepare(Dataset(name), None, tmp_path)[0]
+    assert "Already prepared" in prepare_data(Dataset(name), None, tmp_path)[0]
     os.truncate(tmp_path / "prepared" / name / "x_test.npy", 200)
-    prepare(Dataset(name), None, tmp_path)
+    prepare_data(Dataset(name), None, tmp_path)
     assert_intact(tmp_path, name)
     assert sorted(server.fetched) == sorted(server.files)
 
@@ -165,7 +164,7 @@ def test_files_that_are_already_there_are_used(name, elsewhere, serve, tmp_path)
     for file, content in server.files.items():
         (tmp_path / file).write_bytes(content)
     data_dir = tmp_path / "data" if elsewhere else tmp_path
-    prepare(Dataset(name, str(tmp_path) if elsewhere else None), None, data_dir)
+    prepare_data(Dataset(name, str(tmp_path) if elsewhere else None), None, data_dir)
     assert_intact(data_dir, name)
     assert not server.fetched
 
@@ -176,7 +175,7 @@ def test_cifar_that_is_already_unpacked_is_used(serve, tmp_path):
         (tmp_path / "cifar-10-batches-py").mkdir()
         for member in archive:
             (tmp_path / member.name).write_bytes(archive.extractfile(member).read())
-    prepare(CIFAR, None, tmp_path)
+    prepare_data(CIFAR, None, tmp_path)
     assert_intact(tmp_path, "cifar10")
 
 
@@ -188,16 +187,16 @@ def test_a_failed_download_says_what_to_do_and_keeps_nothing(cause, serve, tmp_p
         server.files[ARCHIVE] = whole[:999]
     with monkeypatch.context() as patch:
         if cause == "timed out":
-            patch.setattr(public, "TIMEOUT_SECONDS", 0.1)
+            patch.setattr(download, "TIMEOUT_SECONDS", 0.1)
             server.answering.clear()
         with pytest.raises(Refusal, match=cause) as refusal:
-            prepare(CIFAR, None, tmp_path)
+            prepare_data(CIFAR, None, tmp_path)
     assert str(tmp_path / ARCHIVE) in str(refusal.value)
     assert "python -m robustgap.prepare dataset=cifar10" in str(refusal.value)
-    assert not visible_and_temporary(tmp_path) and missing(CIFAR, None, tmp_path)
+    assert not visible_and_temporary(tmp_path) and missing_data(CIFAR, None, tmp_path)
     server.answering.set()
     server.files[ARCHIVE] = whole
-    prepare(CIFAR, None, tmp_path)
+    prepare_data(CIFAR, None, tmp_path)
     assert_intact(tmp_path, "cifar10")
 
 
@@ -206,9 +205,9 @@ def test_a_truncated_archive_is_never_used(serve, tmp_path):
     whole = server.files.pop(ARCHIVE)
     (tmp_path / ARCHIVE).write_bytes(whole[:-1])
     with pytest.raises(Refusal, match=f"{ARCHIVE} is truncated"):
-        prepare(CIFAR, None, tmp_path)
+        prepare_data(CIFAR, None, tmp_path)
     server.files[ARCHIVE] = whole
-    prepare(CIFAR, None, tmp_path)
+    prepare_data(CIFAR, None, tmp_path)
     assert (tmp_path / ARCHIVE).read_bytes() == whole
 
 
@@ -218,12 +217,12 @@ def test_an_interrupted_conversion_does_not_count(serve, tmp_path, monkeypatch):
 
     serve("cifar10")
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(prepared, "write_json", interrupt)
-        prepare(CIFAR, None, tmp_path)
-    assert missing(CIFAR, None, tmp_path)
+        patch.setattr(cache, "write_json", interrupt)
+        prepare_data(CIFAR, None, tmp_path)
+    assert missing_data(CIFAR, None, tmp_path)
     leftover = tmp_path / "prepared/cifar10/.x_train.npy.0.tmp"  # as a kill would leave it
     leftover.touch()
-    prepare(CIFAR, None, tmp_path)
+    prepare_data(CIFAR, None, tmp_path)
     assert_intact(tmp_path, "cifar10")
     assert not leftover.exists()
 
@@ -231,7 +230,7 @@ def test_an_interrupted_conversion_does_not_count(serve, tmp_path, monkeypatch):
 def test_of_several_at_once_only_one_downloads(serve, tmp_path):
     server = serve("cifar10")
     with ThreadPoolExecutor(3) as pool:
-        lines = list(pool.map(lambda _: prepare(CIFAR, None, tmp_path)[0], range(3)))
+        lines = list(pool.map(lambda _: prepare_data(CIFAR, None, tmp_path)[0], range(3)))
     assert sum("Already" in line for line in lines) == 2 and server.fetched == [ARCHIVE]
     assert_intact(tmp_path, "cifar10")
 
@@ -242,7 +241,7 @@ def test_the_real_mnist_test_set_is_recognised_packed_or_not(serve, test_data, t
     (tmp_path / "t10k-images-idx3-ubyte.gz").write_bytes(images)
     (tmp_path / "t10k-labels-idx1-ubyte.gz").write_bytes(labels[:99])
     (tmp_path / "t10k-labels-idx1-ubyte").write_bytes(gzip.decompress(labels))
-    prepare(Dataset("mnist"), None, tmp_path)
+    prepare_data(Dataset("mnist"), None, tmp_path)
     test = loaded(tmp_path, "mnist").test
     assert len(test) == 10_000 and test.y[:8].tolist() == [7, 2, 1, 0, 4, 1, 4, 9]
     assert test.batch(slice(None))[0].mean() == pytest.approx(0.1325, abs=1e-4)

@@ -8,9 +8,11 @@ from data.reading import loaded, pixels
 from PIL import Image
 from torchvision import transforms
 
-from robustgap.config.recipe import Augmentation, Dataset
-from robustgap.data import imagenet, opening
-from robustgap.data.preparing import prepare
+from robustgap.config.recipe import Dataset
+from robustgap.data import load
+from robustgap.data.augment import CropFlip
+from robustgap.data.datasets import imagenet
+from robustgap.data.load import prepare_data
 from robustgap.errors import Refusal
 
 
@@ -42,7 +44,7 @@ def root(tmp_path):
 @pytest.mark.parametrize("large", [False, True])
 def test_an_untidy_folder_loads(large, root, tmp_path, monkeypatch):
     if large:
-        monkeypatch.setattr(opening, "IN_MEMORY_BYTES", 0)
+        monkeypatch.setattr(load, "IN_MEMORY_BYTES", 0)
     data = loaded(tmp_path, "folder", root)
     assert (data.train.shape, data.classes) == ((3, 4, 5), 2)
     colours = [[70, 70, 70], [0, 51, 102], [80, 80, 80], [10, 20, 30], [40, 50, 60]]
@@ -97,18 +99,18 @@ def test_reduced_imagenet_pools_splits_and_crops_as_torchvision_would(tmp_path, 
     assert len(expected) == 100
     dataset = Dataset("reduced_imagenet", str(root))
     with pytest.raises(Refusal, match="10 images of the class dog"):
-        prepare(dataset, None, tmp_path)
+        prepare_data(dataset, None, tmp_path)
     with pytest.raises(Refusal, match="no folder .*val/train/n02107683"):
-        prepare(Dataset("reduced_imagenet", str(root / "val")), None, tmp_path)
+        prepare_data(Dataset("reduced_imagenet", str(root / "val")), None, tmp_path)
 
     monkeypatch.setattr(imagenet, "TRAIN_PER_CLASS", 6)
     monkeypatch.setattr(imagenet, "TEST_PER_CLASS", 3)
-    assert "60 training and 30 test images, 64x64" in prepare(dataset, None, tmp_path)[0]
+    assert "60 training and 30 test images, 64x64" in prepare_data(dataset, None, tmp_path)[0]
     shutil.rmtree(root)
     data = loaded(tmp_path, "reduced_imagenet")
     for part, each in ((data.train, 6), (data.test, 3)):
         assert [expected.pop(image.tobytes()) for image in pixels(part)] == part.y.tolist()
         assert part.y.bincount().tolist() == [each] * 10
     assert data.mean == pytest.approx(pixels(data.train).mean((0, 1, 2)) / 255)
-    x, _ = data.train.batch(slice(5), Augmentation(8, True), torch.Generator())
+    x, _ = data.train.batch(slice(5), CropFlip(8, True), torch.Generator())
     assert x.shape == (5, 3, 64, 64)

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import torch
 
-from robustgap.config.recipe import Augmentation
 from robustgap.data import images as module
+from robustgap.data.augment import CropFlip
 from robustgap.data.images import Images
 
 
@@ -50,7 +50,7 @@ def test_a_batch_is_a_fresh_float_copy(dtype):
     [((3, 4, 5), None, *aug) for aug in product((0, 2), (False, True))] + [((1, 6, 6), 4, 1, True)],
 )
 def test_each_image_gets_its_own_window_with_equal_chances(shape, crop, padding, flip):
-    x, aug = random_images((2, *shape)), Augmentation(padding, flip)
+    x, aug = random_images((2, *shape)), CropFlip(padding, flip)
     images = Images(x, np.arange(2), crop=crop)
     batch, y = images.batch(torch.arange(2).repeat(3000), aug, seeded(0))
     batch = (batch * 255).round().byte().numpy()
@@ -63,7 +63,7 @@ def test_each_image_gets_its_own_window_with_equal_chances(shape, crop, padding,
 
 
 def test_augmentation_draws_from_its_generator_alone():
-    images, aug = Images(random_images((32, 1, 8, 8)), np.arange(32)), Augmentation(1, True)
+    images, aug = Images(random_images((32, 1, 8, 8)), np.arange(32)), CropFlip(1, True)
     state = torch.get_rng_state()
     first, again, other = (images.batch(slice(None), aug, seeded(seed))[0] for seed in (0, 0, 1))
     assert torch.equal(first, again) and not torch.equal(first, other)
@@ -80,7 +80,7 @@ def test_larger_stored_images_are_seen_by_their_centre():
 def test_a_batch_never_asks_the_device_for_a_value():
     # A tensor on the meta device has no values, so anything that would wait for a GPU raises.
     images = Images(torch.zeros(9, 3, 8, 8, dtype=torch.uint8), torch.arange(9), "meta")
-    x, y = images.batch(torch.arange(4, device="meta"), Augmentation(1, True))
+    x, y = images.batch(torch.arange(4, device="meta"), CropFlip(1, True))
     assert (x.shape, x.device.type, y.device.type) == ((4, 3, 8, 8), "meta", "meta")
 
 
@@ -102,7 +102,7 @@ def test_mapped_images_are_read_by_the_batch_and_give_the_same_values(dtype, tmp
     monkeypatch.setattr(module, "HOST_BYTES", 0)
     mapped = Images(np.load(tmp_path / "x.npy", mmap_mode="r"), y, rows=rows, crop=4)
     mapped = mapped.sample(9, seed=0)
-    for index, aug in product([slice(2, 7), torch.tensor([8, 1, 8])], [None, Augmentation(1, 1)]):
+    for index, aug in product([slice(2, 7), torch.tensor([8, 1, 8])], [None, CropFlip(1, 1)]):
         got, expected = (images.batch(index, aug, seeded(0)) for images in (mapped, resident))
         assert all(map(torch.equal, got, expected))
     np.load(tmp_path / "x.npy", mmap_mode="r+")[:] = 0

@@ -7,8 +7,8 @@ from data.reading import loaded, pixels, saved
 
 from robustgap.config.identity import content_digest
 from robustgap.config.recipe import Dataset, ExtraData
-from robustgap.data import images, opening, sources
-from robustgap.data.preparing import prepare
+from robustgap.data import arrays, images, load
+from robustgap.data.load import prepare_data
 from robustgap.errors import Refusal
 
 IMAGES = {
@@ -30,7 +30,7 @@ LABELS = {
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(sources, "CHUNK_VALUES", 1000)
+    monkeypatch.setattr(arrays, "CHUNK_VALUES", 1000)
 
 
 def respelled(arrays, kind, spell):
@@ -148,8 +148,8 @@ def test_large_data_is_converted_once_and_never_held_whole(arrays, tmp_path, mon
     y = np.arange(500) % 3
     large = {"x_train": x, "y_train": y, "x_test": x[:9], "y_test": y[:9]}
     path = saved(tmp_path / "large.npz", large)
-    monkeypatch.setattr(sources, "CHUNK_VALUES", 2**16)
-    monkeypatch.setattr(opening, "IN_MEMORY_BYTES", 2**20)
+    monkeypatch.setattr(arrays, "CHUNK_VALUES", 2**16)
+    monkeypatch.setattr(load, "IN_MEMORY_BYTES", 2**20)
     monkeypatch.setattr(images, "HOST_BYTES", 2**20)
     tracemalloc.start()
     try:
@@ -164,8 +164,8 @@ def test_large_data_is_converted_once_and_never_held_whole(arrays, tmp_path, mon
     assert np.array_equal(pixels(loaded(tmp_path, "npz", path.rename(tmp_path / "b.npz")).train), x)
     assert file.stat().st_ino == converted
     os.truncate(file, 99)
-    assert data.digest in prepare(Dataset("npz", str(tmp_path / "b.npz")), None, tmp_path)[0]
-    monkeypatch.setattr(opening, "IN_MEMORY_BYTES", 2**30)
+    assert data.digest in prepare_data(Dataset("npz", str(tmp_path / "b.npz")), None, tmp_path)[0]
+    monkeypatch.setattr(load, "IN_MEMORY_BYTES", 2**30)
     assert (
         loaded(tmp_path / "unused", "npz", saved(tmp_path / "c.npz", large)).digest == data.digest
     )

@@ -9,20 +9,20 @@ import torch
 from helpers import ROOT, tiny
 
 from robustgap import models
-from robustgap.config import catalogue
+from robustgap.config.parsing import built_in_measures
 from robustgap.config.recipe import Attack
 from robustgap.data.images import Images
 from robustgap.measures import gradients
 from robustgap.measures.probe import Probe
-from robustgap.measures.running import compute
-from robustgap.models.layout import set_layout
+from robustgap.measures.runner import compute
+from robustgap.models.memory_format import set_memory_format
 from robustgap.training.step import Step
 
 
 def resnet():
     torch.manual_seed(0)
     model = models.with_normalization(models.resnet(18, 4), [0.5] * 3, [0.25] * 3).cuda()
-    set_layout(model, channels_last=True)
+    set_memory_format(model, channels_last=True)
     return model
 
 
@@ -53,7 +53,7 @@ def waits(counts, name, examples=16):
     return found["syncs"]
 
 
-MEASURES = catalogue.named("kim2023")
+MEASURES = built_in_measures("kim2023")
 
 
 @pytest.mark.parametrize(

@@ -8,16 +8,18 @@ import torch
 from helpers import tiny
 
 from robustgap import devices, models
-from robustgap.calibration import checking, modes, workload
+from robustgap.calibration import device_check, modes, workload
 from robustgap.data import images
+from robustgap.data.augment import CropFlip
 from robustgap.errors import Refusal
-from robustgap.models.frozen import FrozenCopy
-from robustgap.scheduling import work
+from robustgap.models.attack_model import FrozenCopy
+from robustgap.scheduling import stages
 from robustgap.store import values
 from robustgap.store.profiles import Mode, Timing
 from robustgap.store.tensors import load_tensors
-from robustgap.training import compiling
+from robustgap.training import compile
 from robustgap.training.batches import epoch_batches
+from robustgap.training.compile import _capture
 from robustgap.training.step import Step
 
 pytestmark = pytest.mark.usefixtures("gpu")
@@ -47,11 +49,11 @@ def test_a_graphed_run_ends_where_an_eager_one_does(tmp_path, method):
     args = method, "optimizer=awp", "batch_size=40", "device=cuda", "epochs=2"
     found = {}
     for eps in 0, 0.1:
-        for compile in False, True:
-            task, runtime, run = tiny(tmp_path / str(compile), *args, f"eps={eps}")
-            work.train_task(task, dataclasses.replace(runtime, compile=compile))
+        for compiled in False, True:
+            task, runtime, run = tiny(tmp_path / str(compiled), *args, f"eps={eps}")
+            stages.train_task(task, dataclasses.replace(runtime, compile=compiled))
             weights = load_tensors(run.weights("last"))[0]
-            found[eps, compile] = weights, run.history()[-1]["train_loss"]
+            found[eps, compiled] = weights, run.history()[-1]["train_loss"]
         assert run.record()["starts"][0].items() >= {("compile", "on"), ("cuda_graph", "on")}
     torch.testing.assert_close(found[0, True][0], found[0, False][0], rtol=0.05, atol=5e-3)
     assert found[0.1, True][1] == pytest.approx(found[0.1, False][1], rel=0.05)
@@ -59,10 +61,10 @@ def test_a_graphed_run_ends_where_an_eager_one_does(tmp_path, method):
 
 def test_the_gpu_measures_what_the_cpu_does(tmp_path):
     task, runtime, run = tiny(tmp_path, "measures=[kim2023,dispersion]", "device=cuda")
-    work.train_task(task, runtime)
+    stages.train_task(task, runtime)
     found = []
     for device in "cuda", "cpu":
-        work.measure_task(task, dataclasses.replace(runtime, device=device))
+        stages.measure_task(task, dataclasses.replace(runtime, device=device))
         stored = values.load_all(run.measures("best"), task.measuring)
         found.append({name: value.value for name, value in stored.items()})
         run.measures("best").rename(run.measures(device))
@@ -75,7 +77,11 @@ def test_mapped_batches_are_those_of_resident_images_and_do_not_wait(tmp_path, m
 
     def epoch():
         return epoch_batches(
-            images.Images(x, y, "cuda"), images.Images(x[::-1], y, "cuda"), recipe, 1
+            images.Images(x, y, "cuda"),
+            images.Images(x[::-1], y, "cuda"),
+            recipe,
+            1,
+            CropFlip(1, True),
         )
 
     expected = list(epoch())
@@ -94,7 +100,7 @@ def test_mapped_batches_are_those_of_resident_images_and_do_not_wait(tmp_path, m
 
 def test_the_check_passes_and_notices_a_wrong_gradient(tmp_path, monkeypatch):
     task, runtime, _ = tiny(tmp_path)
-    (hardware,) = checking.check(runtime, torch.device("cuda"), task.recipe)
+    (hardware,) = device_check.check_device(runtime, torch.device("cuda"), task.recipe)
     assert hardware.kind == "cuda" and hardware.memory > 0
 
     real = Step.backward
@@ -105,7 +111,7 @@ def test_the_check_passes_and_notices_a_wrong_gradient(tmp_path, monkeypatch):
 
     monkeypatch.setattr(Step, "backward", faulty)
     with pytest.raises(Refusal, match="weight gradient in fp32 is off by .* another node"):
-        list(checking.check(runtime, torch.device("cuda"), task.recipe))
+        list(device_check.check_device(runtime, torch.device("cuda"), task.recipe))
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
@@ -114,7 +120,7 @@ def test_a_graph_counts_only_if_it_follows_new_images_and_weights(
     tmp_path, monkeypatch, precision, fault
 ):
     task, runtime, _ = tiny(tmp_path, f"precision={precision}")
-    capture = compiling._capture
+    capture = _capture
 
     def faulty(step, x, y):
         capture(step, x, y)
@@ -126,7 +132,7 @@ def test_a_graph_counts_only_if_it_follows_new_images_and_weights(
 
     device = torch.device("cuda")
     data = workload.batches_of(task.recipe, 2, device)
-    monkeypatch.setattr(compiling, "_capture", faulty)
+    monkeypatch.setattr(compile, "_capture", faulty)
     monkeypatch.setattr(modes, "TURN", 0)
     timing = Timing(precision, "at", 7, 16, {"eager": Mode(0, {"16": 1.0})})
     trial = modes.try_mode(runtime, device, task.recipe, timing, "graph", [16])
@@ -145,9 +151,9 @@ def test_trainings_choice_of_kernels_does_not_reach_the_measures(tmp_path, monke
         lambda *args: seen.add(torch.backends.cudnn.benchmark) or conv(*args),
     )
     task, runtime, _ = tiny(tmp_path, "device=cuda", "epochs=1")
-    work.train_task(task, runtime)
+    stages.train_task(task, runtime)
     assert seen == {True} and not torch.backends.cudnn.benchmark
     seen.clear()
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
-    work.measure_task(task, runtime)
+    stages.measure_task(task, runtime)
     assert seen == {False}

@@ -7,7 +7,7 @@ import pytest
 from helpers import planned, run
 
 from robustgap.config.runtime import Runtime
-from robustgap.scheduling import work
+from robustgap.scheduling import stages
 from robustgap.store import profiles
 from robustgap.store.run import Run
 
@@ -34,7 +34,7 @@ def stop(row):
 def test_a_study_begun_on_the_cpu_ends_on_a_shared_gpu_with_the_cpus_values(tmp_path, gpu_env):
     out, (parent, *others) = tmp_path / "outputs", planned(*STUDY).tasks
     with pytest.raises(Stopped):
-        work.train_task(parent, Runtime(out, device="cpu"), stop)
+        stages.train_task(parent, Runtime(out, device="cpu"), stop)
     said = run(
         "study", *STUDY, "cluster.runs_per_gpu=2", "compile=graph", cwd=tmp_path, env=gpu_env
     )
@@ -59,7 +59,7 @@ def test_a_study_begun_on_the_cpu_ends_on_a_shared_gpu_with_the_cpus_values(tmp_
         return pd.Series(found)
 
     on_gpu = values()
-    work.measure_task(parent, Runtime(out, device="cpu"))
+    stages.measure_task(parent, Runtime(out, device="cpu"))
     assert len(on_gpu) >= 28 + 6
     pd.testing.assert_series_equal(on_gpu, values(), rtol=0.05, atol=1e-3)
 

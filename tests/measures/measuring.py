@@ -6,15 +6,15 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from robustgap.config import catalogue
 from robustgap.config.component import Component
-from robustgap.config.measuring import Sampling
+from robustgap.config.measure_config import Sampling
+from robustgap.config.parsing import built_in_measures
 from robustgap.config.recipe import Attack
 from robustgap.data.images import Images
 from robustgap.measures import Probe
-from robustgap.measures.running import compute
+from robustgap.measures.runner import compute
 
-KNOWN = catalogue.named("errors", "clean_errors", "kim2023", "dispersion", "autoattack")
+KNOWN = built_in_measures("errors", "clean_errors", "kim2023", "dispersion", "autoattack")
 FUSED = ["num_params", "path_norm", "log_prod_of_spec", "log_prod_of_fro"] + [
     name for name in KNOWN if name.startswith("pacbayes")
 ]

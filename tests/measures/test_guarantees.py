@@ -15,12 +15,12 @@ from measures.measuring import KNOWN, columns, linear, probe_of, take
 from pytest import approx
 from torch import nn
 
-from robustgap.config import catalogue
 from robustgap.config.component import Component
-from robustgap.config.measuring import Measuring, Sampling
+from robustgap.config.measure_config import MeasureConfig, Sampling
+from robustgap.config.parsing import built_in_measures
 from robustgap.config.recipe import Attack
 from robustgap.measures import Value
-from robustgap.measures.running import compute, measure_missing
+from robustgap.measures.runner import compute, run_measures
 from robustgap.store import values
 
 
@@ -29,7 +29,7 @@ def cheap(measure):
     return Component(measure.target, {k: smaller.get(k, v) for k, v in measure.params.items()})
 
 
-ALL = {name: cheap(m) for name, m in catalogue.named("errors", "kim2023", "dispersion").items()}
+ALL = {name: cheap(m) for name, m in built_in_measures("errors", "kim2023", "dispersion").items()}
 
 
 def numbers(probe, measures=ALL):
@@ -59,7 +59,7 @@ def matrix(probe):
 
 
 def test_there_are_27_and_the_basic_ones_share_their_settings():
-    full, basic = catalogue.named("kim2023"), catalogue.named("basic")
+    full, basic = built_in_measures("kim2023"), built_in_measures("basic")
     assert (len(full), sum(name.endswith("_pgd") for name in full), len(basic)) == (27, 9, 8)
     assert basic.items() <= full.items()
 
@@ -157,16 +157,15 @@ def test_what_a_users_measure_may_return(network, data):
 
 def test_only_what_is_missing_changed_or_failed_is_computed(network, data, tmp_path):
     def run(measures, make=lambda: probe_of(network[0], *data)):
-        return measure_missing(tmp_path, Measuring(measures, Attack.of(0.1)), make)
+        return run_measures(MeasureConfig(measures, Attack.of(0.1)), make, tmp_path)
 
     first = {name: KNOWN[name] for name in ("euclid_init_norm", "inverse_margin")}
     for _ in range(2):
-        with pytest.raises(RuntimeError, match="vandal failed: ZeroDivisionError"):
-            run(own("vandal") | first)
-    assert run(first, make=lambda: pytest.fail("no probe is needed")) == []
+        assert "vandal failed: ZeroDivisionError" in str(run(own("vandal") | first).error)
+    assert run(first, make=lambda: pytest.fail("no probe is needed")).computed == 0
     changed = Component(KNOWN["inverse_margin"].target, {"percentile": 50})
-    assert run(first | {"inverse_margin": changed}) == ["inverse_margin"]
-    stored = values.load_all(tmp_path, Measuring(first, Attack.of(0.1)))
+    assert run(first | {"inverse_margin": changed}).computed == 1
+    stored = values.load_all(tmp_path, MeasureConfig(first, Attack.of(0.1)))
     assert stored["euclid_init_norm"].reason == "no initial weights were given"
     assert stored["inverse_margin"] == take(probe_of(network[0], *data), "inverse_margin")
 
@@ -175,7 +174,7 @@ def five():
     names = "average_ce", "prob_margin", "x_grad_norm", "path_norm"
     measures = [(name, KNOWN[name]) for name in names]
     measures.insert(2, *own("fatal").items())
-    return Measuring(dict(measures), Attack.of(0.1), Sampling(32, 16))
+    return MeasureConfig(dict(measures), Attack.of(0.1), Sampling(32, 16))
 
 
 def fatal(probe):
@@ -186,7 +185,7 @@ def fatal(probe):
 
 def job(folder):
     data = torch.ones(2, 1, 1, 2), torch.tensor([0, 1])
-    return measure_missing(Path(folder), five(), lambda: probe_of(linear(torch.eye(2)), data))
+    return run_measures(five(), lambda: probe_of(linear(torch.eye(2)), data), Path(folder))
 
 
 def test_a_job_killed_after_two_of_five_computes_three(tmp_path):
@@ -194,4 +193,5 @@ def test_a_job_killed_after_two_of_five_computes_three(tmp_path):
     env = os.environ | {"DIE": "1", "PYTHONPATH": f"{ROOT}:{ROOT / 'tests'}"}
     killed = subprocess.run([sys.executable, "-c", code, tmp_path], env=env)
     assert killed.returncode == -signal.SIGKILL
-    assert job(tmp_path) == ["fatal", "x_grad_norm", "path_norm"]
+    assert values.missing(tmp_path, five()) == ["fatal", "x_grad_norm", "path_norm"]
+    assert job(tmp_path).computed == 3

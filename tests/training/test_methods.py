@@ -10,10 +10,10 @@ from torch import nn
 
 from robustgap import attacks, models, training
 from robustgap.config.component import Component
-from robustgap.config.recipe import Attack, Optimizer
-from robustgap.models.frozen import FrozenCopy
+from robustgap.config.recipe import Attack, OptimizerConfig
+from robustgap.models.attack_model import FrozenCopy
 from robustgap.training.awp import awp_backward
-from robustgap.training.descent import Descent
+from robustgap.training.optimizers import create_optimizer
 from robustgap.training.step import Step
 
 EPS = 0.1
@@ -64,7 +64,7 @@ def test_a_step_follows_the_formula(tmp_path, method, steps, rho):
         tiny(tmp_path)[0].recipe,
         method=Component(f"robustgap.training.{method}"),
         attack=None if method == "standard" else Attack.of(EPS, steps),
-        optimizer=Optimizer("sgd", 0.9, 0.01, rho),
+        optimizer=OptimizerConfig("sgd", 0.9, 0.01, rho),
     )
     step = Step(model, recipe, "fp32", x)
     step.trained = model  # without the cast to float32
@@ -124,27 +124,8 @@ def test_awp_restores_the_weights_exactly_and_survives_a_zero_gradient():
     model.stem.forward = lambda x: model.stem[2](model.stem[1](model.stem[0](x)))
     before = [p.clone() for p in model.parameters()]
     awp_backward(model, training.standard(model, x.float(), y, None), 0.3)
-    Descent(model, Optimizer("sgd", 0.9, 5e-4)).step(0.0)
+    create_optimizer(model, OptimizerConfig("sgd", 0.9, 5e-4)).step(0.0)
     assert all(map(torch.equal, before, model.parameters()))
-
-
-@pytest.mark.parametrize("algorithm", ["sgd", "adam"])
-def test_descent_follows_the_textbook_update(algorithm):
-    torch.manual_seed(0)
-    layer = nn.Linear(3, 2, bias=False).double()
-    descent = Descent(layer, Optimizer(algorithm, 0.9 if algorithm == "sgd" else None, 0.1))
-    w, first, second = layer.weight.detach().clone(), 0, 0
-    for t, lr in enumerate([0.1, 0.1, 0.01], 1):
-        layer.weight.grad = torch.randn_like(w)
-        g = layer.weight.grad + 0.1 * w
-        descent.step(lr)
-        if algorithm == "sgd":
-            first = 0.9 * first + g
-            w = w - lr * first
-        else:
-            first, second = 0.9 * first + 0.1 * g, 0.999 * second + 0.001 * g**2
-            w = w - lr * first / (1 - 0.9**t) / ((second / (1 - 0.999**t)).sqrt() + 1e-8)
-    torch.testing.assert_close(layer.weight.detach(), w)
 
 
 def test_a_step_never_reads_a_value_from_the_device(tmp_path):
@@ -153,7 +134,7 @@ def test_a_step_never_reads_a_value_from_the_device(tmp_path):
         recipe = dataclasses.replace(
             tiny(tmp_path)[0].recipe,
             method=Component(f"robustgap.training.{method}"),
-            optimizer=Optimizer("sgd", 0.9, 5e-4, 5e-3),
+            optimizer=OptimizerConfig("sgd", 0.9, 5e-4, 5e-3),
         )
         model, x, y = (part.to("meta") for part in problem())
         step = Step(model, recipe, "fp32", x)

@@ -10,7 +10,7 @@ from measures.measuring import digits, trained
 
 from robustgap import attacks, models
 from robustgap.config.recipe import Attack
-from robustgap.models.frozen import FrozenCopy
+from robustgap.models.attack_model import FrozenCopy
 from robustgap.training import Attacker
 
 

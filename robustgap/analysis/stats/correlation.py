@@ -8,7 +8,7 @@ import pandas as pd
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from robustgap.analysis.models import Models, Unsupported
+from robustgap.analysis.results_table import ResultsTable, Unsupported
 from robustgap.analysis.stats import bootstrap
 from robustgap.analysis.stats.kendall import column_taus, weighted_tau
 
@@ -22,7 +22,7 @@ def tidy(rows: Iterable[dict[str, Any]], *extra: str) -> pd.DataFrame:
     return frame.astype(floats | {"n": int})
 
 
-def _weights(models: Models) -> np.ndarray:
+def _weights(models: ResultsTable) -> np.ndarray:
     """Column 0 is the sample itself. The others resample its runs."""
     runs = models.runs
     counts = bootstrap.draws(runs.max(initial=-1) + 1, models.settings)
@@ -34,7 +34,7 @@ def _estimate(taus: np.ndarray, runs: np.ndarray) -> dict[str, float]:
     return {"value": taus[0], "n": len(runs), "ci_low": low, "ci_high": high}
 
 
-def total(models: Models) -> pd.DataFrame:
+def total(models: ResultsTable) -> pd.DataFrame:
     """Tau over all models. `leads` is the share of resamples in which a measure is strongest."""
     weights, runs, y = _weights(models), models.runs, models[models.target]
     rows, strengths = [], {}
@@ -53,7 +53,7 @@ def total(models: Models) -> pd.DataFrame:
     return result
 
 
-def partial(models: Models) -> pd.DataFrame:
+def partial(models: ResultsTable) -> pd.DataFrame:
     """Kendall's partial tau given the control column."""
     control, variant = models.settings.control, models.settings.tau
     if control is None or not models.has(control) or control == models.target:
@@ -77,7 +77,7 @@ def partial(models: Models) -> pd.DataFrame:
     return tidy(rows)
 
 
-def require_factors(models: Models) -> None:
+def require_factors(models: ResultsTable) -> None:
     if not models.factors:
         raise Unsupported(
             "This needs the columns that the experiment varied. Name them in 'factors=[a,b]'."
@@ -90,7 +90,7 @@ def codes(levels: pd.DataFrame, keys: Iterable[str]) -> np.ndarray:
     return levels.groupby(keys).ngroup().to_numpy() if keys else np.zeros(len(levels), int)
 
 
-def comparable(models: Models, factor: str) -> pd.DataFrame:
+def comparable(models: ResultsTable, factor: str) -> pd.DataFrame:
     """The levels of the rows that are compared along `factor`, indexed by place in `models`."""
     levels = models.levels.reset_index(drop=True)
     if "steps" not in models.factors or factor not in ("method", "steps"):
@@ -111,7 +111,9 @@ def _clusters(group: np.ndarray, runs: np.ndarray) -> np.ndarray:
     return connected_components(links, directed=False)[1][:groups]
 
 
-def _taus(models: Models, rows: np.ndarray, group: np.ndarray) -> Iterable[tuple[str, np.ndarray]]:
+def _taus(
+    models: ResultsTable, rows: np.ndarray, group: np.ndarray
+) -> Iterable[tuple[str, np.ndarray]]:
     x, y = models.numbers[list(models.measures)].to_numpy(), models[models.target]
     taus = column_taus(x[rows], y[rows], group, models.settings.tau)
     return zip(models.measures, taus, strict=True)
@@ -122,7 +124,7 @@ def _spread(taus: np.ndarray) -> dict[str, float]:
     return {"value": taus.mean(), "std": taus.std(), "n": len(taus)} if len(taus) else {"n": 0}
 
 
-def psi(models: Models) -> pd.DataFrame:
+def psi(models: ResultsTable) -> pd.DataFrame:
     """Mean tau within groups of models that differ in one factor only."""
     require_factors(models)
     rows = []
@@ -150,7 +152,7 @@ def psi(models: Models) -> pd.DataFrame:
     return tidy(rows)
 
 
-def pi(models: Models) -> pd.DataFrame:
+def pi(models: ResultsTable) -> pd.DataFrame:
     """Mean tau within the levels of one factor, all else varying."""
     require_factors(models)
     rows = []

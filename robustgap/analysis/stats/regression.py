@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from robustgap.analysis.models import Models, Unsupported
+from robustgap.analysis.results_table import ResultsTable, Unsupported
 from robustgap.analysis.stats.kendall import column_taus, grouped_tau, ranks, tau
-from robustgap.wording import many
+from robustgap.formatting import plural
 
 MIN_ROWS = 6  # twice the number of coefficients
 _MIN_COVERAGE = 0.9
@@ -31,17 +31,17 @@ def _fit(x: np.ndarray, y: np.ndarray) -> _Line:
     return _Line(centre, slopes / span, y.mean())
 
 
-def baseline(models: Models) -> str | None:
+def baseline(models: ResultsTable) -> str | None:
     name = models.settings.baseline
     return name if models.has(name) and name != models.target else None
 
 
-def sample(models: Models) -> Models:
+def sample(models: ResultsTable) -> ResultsTable:
     """Regressions use the robust models, as in the paper, or all if there is no baseline."""
     return models.robust() if baseline(models) else models
 
 
-def fits(models: Models) -> pd.DataFrame:
+def fits(models: ResultsTable) -> pd.DataFrame:
     """`target ~ baseline + measure` for each measure. The baseline's own row is it alone."""
     base, y, variant = baseline(models), models[models.target], models.settings.tau
     rows = []
@@ -73,12 +73,12 @@ def fits(models: Models) -> pd.DataFrame:
         among = f" with {models.condition}" if models.condition else ""
         raise Unsupported(
             f"A regression needs {MIN_ROWS} models that differ in a measure and in "
-            f"{models.target}. The table has {many(len(models), 'model')}{among}."
+            f"{models.target}. The table has {plural(len(models), 'model')}{among}."
         )
     return pd.DataFrame(rows)
 
 
-def deal(runs: np.ndarray, folds: int, seed: int) -> np.ndarray:
+def assign_folds(runs: np.ndarray, folds: int, seed: int) -> np.ndarray:
     """Each row's fold. A run's rows share one, or the test fold would hold their twins."""
     runs = ranks(runs)
     return np.random.default_rng(seed).permutation(runs.max() + 1)[runs] % folds
@@ -103,7 +103,7 @@ def _forward(x: np.ndarray, y: np.ndarray, fold: np.ndarray, steps: int, variant
     return chosen
 
 
-def forward_selection(models: Models) -> pd.DataFrame:
+def forward_selection(models: ResultsTable) -> pd.DataFrame:
     """The best 1, 2, ... measures by cross-validated tau, then all of them.
 
     `tau` is scored on the folds that chose the measures, as in the paper. `nested_tau` repeats
@@ -127,12 +127,12 @@ def forward_selection(models: Models) -> pd.DataFrame:
     if not names or np.ptp(y) == 0:
         raise Unsupported("Forward selection needs a target and a measure that vary.")
 
-    fold = deal(runs, settings.folds, settings.analysis_seed)
+    fold = assign_folds(runs, settings.folds, settings.analysis_seed)
     steps = min(settings.max_selected, len(names))
     chosen = _forward(x, y, fold, steps, settings.tau)
     nested = np.empty((steps, len(y)))
     for held in (fold == k for k in range(settings.folds)):
-        inner = deal(runs[~held], settings.folds, settings.analysis_seed)
+        inner = assign_folds(runs[~held], settings.folds, settings.analysis_seed)
         picked = _forward(x[~held], y[~held], inner, steps, settings.tau)
         for step in range(steps):
             part = x[:, picked[: step + 1]]

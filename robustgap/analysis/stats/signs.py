@@ -4,24 +4,24 @@ import numpy as np
 import pandas as pd
 
 from robustgap.analysis.columns import ERRORS
-from robustgap.analysis.models import Models, Unsupported
+from robustgap.analysis.results_table import ResultsTable, Unsupported
 from robustgap.analysis.stats.correlation import codes, comparable, require_factors, tidy
 from robustgap.analysis.stats.kendall import ranks
-from robustgap.wording import many
+from robustgap.formatting import plural
 
 MIN_SAMPLES = 12
 _MIN_SEEDS = 4  # three seeds give nine pairs, short of MIN_SAMPLES
 _MOST_PAIRS = 20_000_000
 
 
-def sign_error(models: Models) -> pd.DataFrame:
+def sign_error(models: ResultsTable) -> pd.DataFrame:
     """The mean, 90th percentile and maximum over environments; `n` counts those kept."""
     require_factors(models)
     seeds = models.levels["seed"].nunique()
     if seeds < _MIN_SEEDS:
         raise Unsupported(
             f"Robust sign-error needs four seeds of each configuration, and these models have "
-            f"{many(seeds, 'seed')}."
+            f"{plural(seeds, 'seed')}."
         )
     target, sizes = _as_fraction(models), _test_sizes(models)
     first, second, environment = _pairs(models)
@@ -54,7 +54,7 @@ def sign_error(models: Models) -> pd.DataFrame:
     return tidy(rows)
 
 
-def _as_fraction(models: Models) -> np.ndarray:
+def _as_fraction(models: ResultsTable) -> np.ndarray:
     unit, values = models.settings.target_unit, models[models.target]
     if unit is None and models.target in ERRORS and {"run_id", "test_size"} <= set(models.table):
         unit = "percent"  # one of our own tables
@@ -72,7 +72,7 @@ def _as_fraction(models: Models) -> np.ndarray:
     return values
 
 
-def _test_sizes(models: Models) -> np.ndarray:
+def _test_sizes(models: ResultsTable) -> np.ndarray:
     if models.settings.test_size:
         return np.full(len(models), models.settings.test_size)
     if models.has("test_size") and (models["test_size"] > 0).all():
@@ -80,7 +80,7 @@ def _test_sizes(models: Models) -> np.ndarray:
     raise Unsupported("Robust sign-error needs the size of the test set. Give test_size=.")
 
 
-def _pairs(models: Models) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _pairs(models: ResultsTable) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Every pair of rows that differ in one factor, whatever their seeds, and its environment."""
     factors = [factor for factor in models.factors if factor != "seed"]
     configuration = codes(models.levels, factors)

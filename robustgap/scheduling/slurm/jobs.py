@@ -15,16 +15,16 @@ from robustgap.config.plan import Plan, Task, describe
 from robustgap.config.runtime import Runtime
 from robustgap.errors import Refusal, one_line
 from robustgap.scheduling import pool, worker
-from robustgap.scheduling.display import epoch_line
+from robustgap.scheduling.console import epoch_line
+from robustgap.scheduling.run_status import run_status, run_statuses, undamaged_status
 from robustgap.scheduling.slurm import commands
-from robustgap.scheduling.slurm.snapshot import Snapshot
-from robustgap.scheduling.state import record_failure, run_state
+from robustgap.scheduling.slurm.code_snapshot import Snapshot
 from robustgap.store.files import read_json, write_json
 from robustgap.store.run import Run
 
 
 @dataclass(frozen=True)
-class Work:
+class StageJob:
     """One stage of some runs. A run that fails does not stop the others, but fails the job."""
 
     stage: str
@@ -37,7 +37,7 @@ class Work:
 
     def __call__(self) -> None:
         runtime = self.code.enter(self.runtime) if self.code else self.runtime
-        slots = pool.share(runtime, [runtime.device] * self.at_once, cores())
+        slots = pool.worker_runtimes(runtime, [runtime.device] * self.at_once, cores())
         workers = pool.Pool(slots, (self.stage,), self.warning_seconds)
         before, due, failures = self._progress(), [], 0
         for task in sorted(self.tasks, key=lambda task: self._run(task).busy()):
@@ -70,17 +70,15 @@ class Work:
         except Refusal as error:  # no worker can start, as without a GPU
             print(error, flush=True)
             for task in left.values():
-                record_failure(self._run(task), self.stage, one_line(error), str(error))
+                self._run(task).save_failure_from_outside(self.stage, one_line(error), str(error))
             failures += len(left)
         return failures
 
     def _due(self, task: Task) -> bool:
-        state = run_state(self._run(task), task)
-        if self.stage == "train":
-            return state.result is None
-        if state.result is None:
+        needed = undamaged_status(self._run(task), task).stage
+        if (self.stage, needed) == ("measure", "train"):
             print(f"{task.id} is not trained, so there is nothing to measure.", flush=True)
-        return state.result is not None and state.pending
+        return needed == self.stage
 
     def _requeue(self, progressed: bool) -> None:
         job = submitit.JobEnvironment()
@@ -93,34 +91,31 @@ class Work:
             for task in self.tasks:
                 with suppress(Refusal, OSError):
                     if self._due(task):
-                        record_failure(self._run(task), self.stage, cause, cause)
+                        self._run(task).save_failure_from_outside(self.stage, cause, cause)
             raise SystemExit(cause)
         raise SystemExit(_back_to_queue(job.job_id))
 
-    def _progress(self) -> list[tuple[int, int]]:
-        found = []
-        for task in self.tasks:
-            with suppress(Refusal, OSError):
-                state = run_state(self._run(task), task)
-                found.append((state.epoch, state.unmeasured))
-        return found
+    def _progress(self) -> list[tuple[object, ...]]:
+        statuses = (run_status(self._run(task), task) for task in self.tasks)
+        return [(status.epoch, status.unmeasured) for status in statuses]
 
     def _run(self, task: Task) -> Run:
         return Run.at(self.runtime.out, task.id)
 
 
 @dataclass(frozen=True)
-class Report:
+class ReportJob:
     plan: Plan
     out: Path
     settings: AnalysisSettings
 
     def __call__(self) -> None:
         ignore_warnings()
-        from robustgap.scheduling.reporting import report_study  # imports pandas
+        from robustgap.report import write_study_report  # imports pandas
 
         try:
-            print(report_study(self.plan, self.out, self.settings))
+            statuses = run_statuses(self.plan.tasks, self.out)
+            print(write_study_report(self.plan, self.out, statuses, self.settings))
         except Refusal as error:
             raise SystemExit(f"error: {error}") from None
 

@@ -1,0 +1,173 @@
+"""From a study's run folders to its table. Nothing that a folder names is imported."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from robustgap.config.measure_config import ERRORS
+from robustgap.config.plan import Cell, Plan, Task, describe
+from robustgap.formatting import join_words
+from robustgap.store import values
+from robustgap.store.run import Run, RunStatus
+from robustgap.store.values import Value, Values
+
+# They give targets, which are not ranked as measures.
+TARGET_MEASURES = (ERRORS, "clean_errors", "gap_autoattack")
+FLAGS = {
+    "chance": "its accuracy ended at chance level",
+    "collapsed": "its robust accuracy fell to under half of its peak",
+}
+
+
+@dataclass(frozen=True)
+class Problem:
+    run_id: str
+    label: str
+    kind: str  # the run's state, as `robustgap status` gives it, or one of its flags
+    detail: str
+
+
+@dataclass(frozen=True)
+class StudyInfo:
+    factors: tuple[str, ...] = ()
+    expected_models: int = 0
+    dataset: str = ""
+    paper_grid: bool = False  # whether this is Kim et al.'s own experiment
+    attack: str = ""
+    checkpoint_rule: str = ""
+    histories: Mapping[str, pd.DataFrame] = field(default_factory=dict)  # by run id
+    problems: tuple[Problem, ...] = ()
+    notes: tuple[str, ...] = ()
+    samples: Mapping[str, str] = field(default_factory=dict)  # by measure
+    caveats: Mapping[str, str] = field(default_factory=dict)  # by measure
+
+
+def collect_study(
+    plan: Plan, out: Path, statuses: Sequence[RunStatus]
+) -> tuple[pd.DataFrame, list[str], StudyInfo]:
+    """The table of measured models, its measure columns, and what a report needs beside them."""
+    cells = defaultdict(list)
+    for cell in plan.cells:
+        cells[cell.run_id].append(cell)
+    rows: list[dict[str, Any]] = []
+    problems: list[Problem] = []
+    histories, measured, precisions = {}, defaultdict(list), Counter[str]()
+    for task, status in zip(plan.tasks, statuses, strict=True):
+        problems += [Problem(task.id, describe(task.labels), *note) for note in _problems(status)]
+        if status.state in ("damaged", "diverged") or status.stage == "train":
+            continue
+        run = Run.at(out, task.id)
+        histories[task.id] = pd.DataFrame(run.history())
+        precisions[str(run.started().get("precision_used"))] += 1
+        for cell in cells[task.id]:
+            targets, measures = _stored(run, task, cell)
+            if "test_error" in targets:
+                rows.append(_row(run, task, cell, targets, measures))
+                for name, value in measures.items():
+                    measured[name].append(value)
+    study = StudyInfo(
+        factors=plan.factors,
+        expected_models=len(plan.cells),
+        dataset=_joined(task.recipe.dataset.name for task in plan.tasks),
+        paper_grid=plan.paper_grid,
+        attack=_joined(str(task.measuring.attack) for task in plan.tasks),
+        checkpoint_rule=_checkpoint_rule(plan),
+        histories=histories,
+        problems=tuple(problems),
+        notes=(*_masking(rows), *_mixing(precisions)),
+        samples={name: text for name, found in measured.items() if (text := _samples(found))},
+        caveats={name: text for name, found in measured.items() if (text := _caveats(found))},
+    )
+    return pd.DataFrame(rows), list(measured), study
+
+
+def _stored(run: Run, task: Task, cell: Cell) -> tuple[Values, Values]:
+    """The targets and the measures of one checkpoint."""
+    targets: Values = {}
+    measures: Values = {}
+    for name in task.measuring.measures:
+        found = values.load(run.measures(cell.checkpoint), task.measuring, name)
+        (targets if name in TARGET_MEASURES else measures).update(found)
+    return targets, measures
+
+
+def _problems(status: RunStatus) -> list[tuple[str, str]]:
+    if status.state in ("damaged", "diverged"):
+        return [(status.state, status.cause or "")]
+    problems = [(flag, FLAGS.get(flag, "")) for flag in status.flags]
+    if status.stage:
+        missing = f"{status.unmeasured} measures are missing"
+        if status.stage == "train":
+            missing = f"missing: {status.epoch} of {status.epochs} epochs are trained"
+        failed = status.cause and status.state in ("failed", "unknown")
+        detail = f"{status.stage}: {status.cause}" if failed else missing
+        problems.append((status.state.replace("todo", "to do"), detail))
+    return problems
+
+
+def _row(run: Run, task: Task, cell: Cell, targets: Values, measures: Values) -> dict[str, Any]:
+    result, recipe = run.result(), task.recipe
+    assert result is not None
+    flags = [*result.flags, *(flag for value in targets.values() for flag in value.flags)]
+    return {
+        "run_id": run.id,
+        "checkpoint": cell.checkpoint,
+        **cell.levels,
+        "seed": recipe.seed,
+        "dataset": cell.levels.get("dataset", recipe.dataset.name),
+        "eps": cell.levels.get("eps", task.measuring.attack.eps),
+        "attack": str(task.measuring.attack),
+        "selected_on": recipe.selection.split,
+        "epoch": result.epoch_of(cell.checkpoint),
+        "test_size": targets["test_error"].n,
+        "flags": " ".join(dict.fromkeys(flags)),
+        **{name: value.value for name, value in (targets | measures).items()},
+    }
+
+
+def _masking(rows: list[dict[str, Any]]) -> tuple[str, ...]:
+    masked = sum("zero_gradients" in row["flags"] for row in rows)
+    note = (
+        f"In {masked:,} of {len(rows):,} models some input gradients are exactly 0, so PGD may "
+        "overrate them. They are flagged in table.csv; check them with AutoAttack."
+    )
+    return (note,) if masked else ()
+
+
+def _mixing(precisions: Counter[str]) -> tuple[str, ...]:
+    tally = join_words(f"{count:,} in {name}" for name, count in sorted(precisions.items()))
+    note = (
+        f"The runs were trained in different precisions: {tally}. precision=auto follows the "
+        "hardware and the model's size; precision=fp32 or bf16 gives every run the same."
+    )
+    return (note,) if len(precisions) > 1 else ()
+
+
+def _checkpoint_rule(plan: Plan) -> str:
+    used = {cell.checkpoint for cell in plan.cells}
+    splits = {"val": "held-out training images", "test": "TEST images"}
+    split = _joined(splits[task.recipe.selection.split] for task in plan.tasks)
+    rules = {"best": f"the epoch of best PGD-10 accuracy on {split}", "last": "the last epoch"}
+    return " and ".join(rule for name, rule in rules.items() if name in used)
+
+
+def _samples(found: list[Value]) -> str:
+    sizes = sorted({value.n for value in found if value.n})
+    if len(sizes) > 1:
+        return f"{sizes[0]:,} to {sizes[-1]:,}"
+    return f"{sizes[0]:,}" if sizes else ""
+
+
+def _caveats(found: list[Value]) -> str:
+    flags = Counter(flag.replace("_", " ") for value in found for flag in value.flags)
+    reasons = Counter(value.reason for value in found if value.reason)
+    parts = [f"{flag} in {count:,} of {len(found):,} models" for flag, count in flags.items()]
+    return "; ".join(parts + [f"no value in {n}: {reason}" for reason, n in reasons.items()])
+
+
+def _joined(texts: Any) -> str:
+    return "; ".join(dict.fromkeys(texts))

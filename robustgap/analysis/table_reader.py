@@ -1,0 +1,178 @@
+"""Read a table of models from CSV, TSV, Parquet or xlsx, as programs and spreadsheets save it."""
+
+import csv
+import io
+import re
+from collections import Counter
+from itertools import islice
+from pathlib import Path
+
+import pandas as pd
+from bs4 import UnicodeDammit
+
+from robustgap.analysis import cells
+from robustgap.analysis.columns import UNNAMED, text
+from robustgap.errors import Refusal
+
+Rows = list[tuple[int, list[str]]]  # each with its line number
+_EXTRA = "Install it with: pip install 'robustgap[tables]'."
+_SUMMARY = re.compile(
+    r"(grand )?(totals?|sum|mean|average|avg|median|std|sd|stdev|min|max|count):?", re.I
+)
+
+
+def read_table(path: str | Path) -> pd.DataFrame:
+    """The file's table, one row a model. What cannot be read with certainty is refused."""
+    path = Path(path).expanduser()
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise Refusal(f"Cannot read {path}: {error.strerror}. Give a table's file.") from None
+    try:
+        if content.startswith(b"PAR1"):
+            table = _parquet(content)
+        elif content.startswith(b"PK\x03\x04"):
+            table = _table(_sheet(content), ",")
+        else:
+            table = _table(*_delimited(_decode(content)))
+    except Refusal as error:
+        raise Refusal(f"{path}: {error}") from None
+    table.attrs["source"] = str(path.resolve())  # so that a report never overwrites its input
+    return table
+
+
+def _parquet(content: bytes) -> pd.DataFrame:
+    try:
+        table = pd.read_parquet(io.BytesIO(content))
+    except ImportError:
+        raise Refusal(f"Parquet needs pyarrow. {_EXTRA}") from None
+    except (OSError, ValueError):
+        raise Refusal("This Parquet file is damaged or cut short. Save it again.") from None
+    return table.reset_index(drop=not any(table.index.names))
+
+
+def _sheet(content: bytes) -> Rows:
+    try:
+        import openpyxl
+    except ImportError:
+        raise Refusal(f"xlsx needs openpyxl. {_EXTRA}") from None
+
+    def load(data_only: bool) -> dict[str, list[tuple[object, ...]]]:
+        book = openpyxl.load_workbook(io.BytesIO(content), data_only=data_only)
+        return {s.title: list(s.values) for s in book.worksheets if s.sheet_state == "visible"}
+
+    try:
+        sheets, formulas = load(True), load(False)
+    except Exception:  # openpyxl lets zip, XML and key errors through
+        raise Refusal("This is not a readable xlsx workbook. Save it as xlsx or CSV.") from None
+    tables = [
+        title
+        for title, rows in sheets.items()
+        if sum(any(isinstance(cell, int | float) for cell in row) for row in rows) > 1
+    ] or list(sheets)[:1]
+    if len(tables) != 1:
+        raise Refusal(
+            f"{len(tables)} sheets hold tables ({', '.join(tables)}). Save one in its own file."
+        )
+    rows = sheets[tables[0]]
+    for line, (values, sources) in enumerate(zip(rows, formulas[tables[0]], strict=True), 1):
+        for value, source in zip(values, sources, strict=True):
+            if value is None and source is not None and '""' not in str(source):
+                raise Refusal(
+                    f"The formula in row {line} has no stored result. Open the workbook in a "
+                    "spreadsheet program and save it again."
+                )
+    return [(line, [text(cell).strip() for cell in row]) for line, row in enumerate(rows, 1)]
+
+
+def _decode(content: bytes) -> str:
+    encodings = ["utf-8", "cp1252", "latin-1"]  # tried in this order, after any byte-order mark
+    decoded = UnicodeDammit(content, user_encodings=encodings).unicode_markup or ""
+    if "\0" in decoded:
+        raise Refusal("This is not CSV, TSV, Parquet or xlsx. Save it as one of those.")
+    if re.match(r"\s*(<!doctype|<html|<\?xml|\{|\[\s*\{)", decoded, re.I):
+        raise Refusal("This is HTML, XML or JSON, not a table. Save it as CSV.")
+    return decoded.replace("\ufeff", "").rstrip("\x1a")
+
+
+def _delimited(content: str) -> tuple[Rows, str]:
+    def split(delimiter: str, limit: int | None = None) -> Rows:
+        stream = io.StringIO(content, newline=None)
+        reader = csv.reader(stream, delimiter=delimiter, skipinitialspace=True)
+        try:
+            return [(reader.line_num, [c.strip() for c in row]) for row in islice(reader, limit)]
+        except csv.Error as error:
+            raise Refusal(f"Line {reader.line_num}: {error}. Close its quotes.") from None
+
+    def fit(delimiter: str) -> int:
+        """How many of the first lines split into the same number of cells."""
+        widths = Counter(len(row) for _, row in split(delimiter, 200) if len(row) > 1)
+        return max(widths.values(), default=0)
+
+    # In a tie the comma loses, since it may be a decimal mark.
+    delimiter = max("\t;|,", key=fit)
+    return split(delimiter), delimiter
+
+
+def _table(rows: Rows, delimiter: str) -> pd.DataFrame:
+    rows = [(line, row) for line, row in rows if any(row)]
+    start = _header(rows)
+    header = rows[start][1]
+    body = [(line, row) for line, row in rows[start + 1 :] if row != header]
+    if sum(map(bool, header)) > 2:
+        while body and _is_remark(body[-1][1], len(header)):
+            body.pop()
+    _check_rows(body, header)
+    columns: dict[str, list[str]] = {}
+    for place, title in enumerate(header):
+        column = [row[place] if place < len(row) else "" for _, row in body]
+        name = " ".join(cells.unescape(title).split()) or f"{UNNAMED}{place}"
+        if name in columns:
+            raise Refusal(f"Two columns are called '{name}'. Rename or remove one.")
+        if title or any(column):
+            columns[name] = column
+    return cells.typed(columns, [line for line, _ in body], delimiter)
+
+
+def _header(rows: Rows) -> int:
+    """The place of the row of names: the fullest row of words before the numbers start."""
+    filled = [sum(map(bool, row)) for _, row in rows[:200]]
+    if max(filled, default=0) < 2:
+        raise Refusal(
+            "No table was found. It needs a row of column names, with commas, semicolons or "
+            "tabs between them, then one row a model."
+        )
+    numbers = [sum(map(cells.is_number, row)) for _, row in rows[:200]]
+    named = [place for place, count in enumerate(filled) if count >= max(2, 2 * numbers[place] + 1)]
+    first = next(
+        (place for place, count in enumerate(filled) if numbers[place] and 2 * count > max(filled)),
+        len(filled),
+    )
+    # A header may hold a name that is a number, so the first row with one is a candidate too.
+    named = [place for place in named if place < first] or [p for p in named if p == first]
+    if not named:
+        raise Refusal(f"Line {rows[first][0]} holds numbers. Put a row of column names above it.")
+    return max(named, key=lambda place: filled[place])
+
+
+def _is_remark(row: list[str], width: int) -> bool:
+    """A footnote: one cell of prose. A last line that was cut short is not one."""
+    filled = [cell for cell in row if cell]
+    if len(filled) > 1 or cells.is_number(filled[0]):
+        return row[0].startswith("# ") and len(row) != width
+    return " " in filled[0] or filled[0].startswith("#")
+
+
+def _check_rows(body: Rows, header: list[str]) -> None:
+    width = max(place for place, title in enumerate(header, 1) if title)
+    for line, row in body:
+        if any(row[len(header) :]) or len(row) < width:
+            raise Refusal(
+                f"Line {line} has {len(row)} cells but the header has {width}. Complete or "
+                "remove the line, and put quotes round cells that hold the separator."
+            )
+    for line, last in body[:-9:-1]:
+        word = next(cell for cell in last if cell)
+        place = last.index(word)
+        if _SUMMARY.fullmatch(word) and sum(row[place] == word for _, row in body) == 1:
+            raise Refusal(f"Line {line} ('{word}') is a summary, not a model. Remove it.")

@@ -1,0 +1,212 @@
+"""The trials of a calibration, the most useful first, within its time."""
+
+import dataclasses
+import shutil
+import time
+import uuid
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from robustgap.calibration import trials
+from robustgap.config.plan import Plan, Task
+from robustgap.config.recipe import Recipe
+from robustgap.config.runtime import Runtime
+from robustgap.data.datasets import dataset_sizes
+from robustgap.errors import Refusal
+from robustgap.scheduling import cost, flops
+from robustgap.store import profiles
+from robustgap.store.profiles import Profile, Timing
+from robustgap.store.run import Run
+
+SPARE_SECONDS = 20  # for this command's own start and end
+COUNTS_ON_A_GPU, MOST_ON_A_CPU = (1, 2, 3, 4, 6, 8), 16  # of runs that are tried at once
+WORTH_SHARING = 1.1  # the gain in throughput for which more runs are advised
+
+
+@dataclasses.dataclass
+class Model:
+    """The runs of a study that one timing serves."""
+
+    key: str
+    tasks: list[Task]
+
+    @property
+    def name(self) -> str:
+        return str(self.tasks[0].labels.get("model"))
+
+    @property
+    def batch_sizes(self) -> list[int]:
+        return sorted({task.recipe.batch_size for task in self.tasks})
+
+    @property
+    def reference(self) -> Recipe:
+        """Its step stands for the others: the longest attack, by a built-in method if possible."""
+        recipe = max(
+            (task.recipe for task in self.tasks),
+            key=lambda r: (
+                r.method.built_in,
+                r.attack.steps if r.attack else 0,
+                -flops.passes(r),
+            ),
+        )
+        middle = self.batch_sizes[(len(self.batch_sizes) - 1) // 2]
+        return dataclasses.replace(recipe, batch_size=middle, induced=None)
+
+
+def calibrate(
+    plan: Plan, runtime: Runtime, seconds: float, workers: int, cores: int, on_slurm: bool = False
+) -> bool:
+    """`runtime` is one worker's. Returns whether every model was timed."""
+    deadline = time.monotonic() + seconds - min(SPARE_SECONDS, seconds / 10)
+
+    def left() -> float:
+        return deadline - time.monotonic()
+
+    check = trials.run("device_check.check_device", left(), runtime, plan.tasks[0].recipe)
+    if check.failure:
+        raise Refusal(f"The check of the device failed: {check.failure}")
+    hardware, start = check.value, check.first_seconds
+    _say(f"Check passed on {hardware}: kernels run, and gradients and measures are right.")
+    profile, models = Profile(hardware, on_slurm, time.time(), {"start": start}), _models(plan)
+    earlier = (profiles.load(runtime.out, hardware) or profile).models.copy()
+    on_gpu, failed = hardware.kind == "cuda", False
+    later = 1.0 if on_gpu else 0.5  # the time kept for a model's later trials, over its first
+    with _scratch(runtime.out) as scratch:
+        for index, model in enumerate(models):
+            budget = left() / (len(models) - index + later * len(models))
+            settings = model.tasks, model.reference, scratch, budget - start
+            found = trials.run("timing.time_eager", 1.4 * budget + start, runtime, *settings)
+            if found.failure:
+                failed |= found.value is None or found.failure != trials.OUT_OF_TIME
+                how = "was timed only in part" if found.value else "could not be timed"
+                _say(f"{model.name} {how}: {found.failure}")
+            if found.value:
+                profile.models[model.key] = timing = found.value
+                if model.key in earlier and earlier[model.key].precision == timing.precision:
+                    profiles.inherit(timing, earlier[model.key])
+                _say(f"{model.name}, in {timing.precision}: {_step_time(timing, 'eager')}")
+                profiles.save(runtime.out, profile)
+        if not (on_gpu or on_slurm or plan.induced):
+            report = trials.run("timing.time_report", min(40, left()), runtime, plan, scratch)
+            profile.overhead["report"] = report.value or 0
+
+    timed = [(model, profile.models[model.key]) for model in models if model.key in profile.models]
+    modes = [pair for pair in timed if runtime.compile and pair[0].reference.method.built_in]
+    for model, timing in modes if on_gpu else ():
+        _try_mode(model, timing, "graph", left() / (2 * len(modes)), runtime)
+    for model, timing in timed:
+        counts = _counts(timing, hardware, workers, cores)
+        if len(counts) > 1:
+            recipe = dataclasses.replace(model.reference, batch_size=timing.batch_size)
+            mode = "graph" if _mode(model, timing, on_gpu) == "graph" else "eager"
+            limit = left() / (1 + len(timed))
+            found = trials.run("modes.try_sharing", limit, runtime, recipe, mode, counts)
+            timing.slowdown = found.value or timing.slowdown
+            if not found.value:
+                _say(f"{model.name}: several runs at once were not timed, since {found.failure}")
+    profiles.save(runtime.out, profile)
+    # Compiling can take minutes, so a second calibration goes on with the models that are left.
+    for model, timing in sorted(modes, key=lambda m: ("compiled" in m[1].modes, -_hours(*m))):
+        if runtime.compile != "graph":
+            _try_mode(model, timing, "compiled", left(), runtime)
+    path = profiles.save(runtime.out, profile)
+    for model, timing in timed:
+        _say(f"{model.name}: {_advice(model, timing, on_gpu)}")
+    _say(f"Profile: {path}\nFor the price, give `robustgap study` these settings and dry_run=true.")
+    return not failed
+
+
+def _models(plan: Plan) -> list[Model]:
+    grouped = defaultdict(list)
+    for task in plan.tasks:
+        grouped[profiles.model_key(task.recipe, dataset_sizes(task.recipe.dataset).shape)].append(
+            task
+        )
+    return [Model(key, tasks) for key, tasks in grouped.items()]
+
+
+def _try_mode(model: Model, timing: Timing, mode: str, seconds: float, runtime: Runtime) -> None:
+    # A graph gains most at small batches. Each batch size is compiled anew, which is slow.
+    others = model.batch_sizes if mode == "graph" else []
+    batch_sizes = list(dict.fromkeys(max(2, size) for size in (timing.batch_size, *others)))
+    settings = model.reference, timing, mode, batch_sizes
+    found = trials.run("modes.try_mode", seconds, runtime, *settings)
+    # The largest batch may not fit beside the eager step that it is compared with.
+    unfinished = found.failure == trials.OUT_OF_TIME or "OutOfMemory" in str(found.failure)
+    if found.value and (unfinished or not found.failure):
+        timing.modes[mode] = found.value
+        _say(f"{model.name}: {_step_time(timing, mode)} Its gradients agree with eager's.")
+    elif unfinished and mode in timing.modes:
+        _say(f"{model.name}: mode {mode} counts as the last calibration found it.")
+    else:
+        timing.modes.pop(mode, None)
+        timing.declined[mode] = str(found.failure)
+        _say(f"{model.name}: mode {mode} does not count, since {found.failure}")
+
+
+def _counts(timing: Timing, hardware: profiles.Hardware, workers: int, cores: int) -> list[int]:
+    """The numbers of runs to try at once. On a GPU each needs a core, and room for its memory."""
+    if hardware.kind == "cpu":
+        return sorted({1, min(workers, MOST_ON_A_CPU)})
+    each = max(timing.memory["device"], *(mode.device_bytes for mode in timing.modes.values()))
+    room = 0.9 * hardware.memory / each
+    return [count for count in COUNTS_ON_A_GPU if count <= max(1, min(cores, room))]
+
+
+def best_count(slowdown: profiles.Curve) -> int:
+    """The number of runs with the best total throughput, if it clearly beats fewer."""
+    best = 1
+    for count in sorted(map(int, slowdown)):
+        if count / slowdown[str(count)] > WORTH_SHARING * best / slowdown[str(best)]:
+            best = count
+    return best
+
+
+def _mode(model: Model, timing: Timing, on_gpu: bool) -> str:
+    images = dataset_sizes(model.reference.dataset).train
+    return profiles.choose_mode("auto", on_gpu, timing, model.reference, images)
+
+
+def _hours(model: Model, timing: Timing) -> float:
+    recipes = (task.recipe for task in model.tasks)
+    return sum(r.epochs * cost.training_seconds(r, timing, "eager") for r in recipes) / 3600
+
+
+def _step_time(timing: Timing, mode: str) -> str:
+    found, size = timing.modes[mode], timing.batch_size
+    setup = f", after {found.setup_seconds:.0f} s to set it up" if mode != "eager" else ""
+    return (
+        f"in mode {mode}, a step ({timing.reference}, batch {size}) takes "
+        f"{1000 * profiles.interpolate(found.steps, size):,.1f} ms{setup}."
+    )
+
+
+def _advice(model: Model, timing: Timing, on_gpu: bool) -> str:
+    text = f"compile=auto uses mode {_mode(model, timing, on_gpu)}."
+    if not timing.slowdown:
+        return f"{text} Keep cluster.runs_per_gpu=1: no more runs were tried at once."
+    gains = ", ".join(f"{int(n) / slower:.2f}x with {n}" for n, slower in timing.slowdown.items())
+    if not on_gpu:
+        return f"{text} Throughput by workers: {gains}. Keep cluster.runs_per_gpu=1."
+    best = best_count(timing.slowdown)
+    return f"{text} Throughput by runs at once: {gains}. Give cluster.runs_per_gpu={best}."
+
+
+@contextmanager
+def _scratch(out: Path) -> Iterator[Path]:
+    """Under `out`, since its disk is timed too. That of a killed calibration is removed."""
+    for old in out.glob("profiles/.scratch-*/.lock"):
+        if not Run(old.parent).busy():
+            shutil.rmtree(old.parent, ignore_errors=True)
+    folder = out / "profiles" / f".scratch-{uuid.uuid4().hex[:8]}"
+    try:
+        with Run(folder).locked():
+            yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _say(text: str) -> None:
+    print(text, flush=True)

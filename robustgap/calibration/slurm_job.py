@@ -1,0 +1,90 @@
+"""Calibrating on SLURM: one job for each kind of node that the study asks for."""
+
+import dataclasses
+import math
+import os
+import time
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+from robustgap.calibration import calibrator
+from robustgap.config.cluster import Slurm
+from robustgap.config.plan import Plan
+from robustgap.config.runtime import Runtime
+from robustgap.errors import Refusal
+from robustgap.formatting import plural
+from robustgap.scheduling import pool
+from robustgap.scheduling.slurm import commands, jobs
+from robustgap.scheduling.slurm.code_snapshot import Snapshot, take_snapshot
+from robustgap.scheduling.slurm.job_arrays import PlannedArray
+from robustgap.scheduling.slurm.submit import check_machine, node_runtime, submit_array
+from robustgap.store.files import dated_name
+
+CPUS = 4  # so that up to four runs can be tried on the GPU at once
+SPARE_MINUTES = 5
+DONE = "done"  # the file that a job leaves if every model was timed
+
+
+@dataclass(frozen=True)
+class Calibration:
+    plan: Plan
+    runtime: Runtime
+    seconds: float
+    at_once: int
+    code: Snapshot
+    folder: Path
+
+    def __call__(self) -> None:
+        jobs.ignore_warnings()
+        runtime = self.code.enter(self.runtime)
+        sharing = self.at_once if runtime.device == "cpu" else jobs.cores()
+        runtime = pool.worker_runtimes(runtime, [runtime.device] * sharing, jobs.cores())[0]
+        try:
+            if calibrator.calibrate(self.plan, runtime, self.seconds, sharing, jobs.cores(), True):
+                (self.folder / DONE).touch()
+        except Refusal as error:
+            raise SystemExit(f"error: {error}") from None
+
+
+def submit(plan: Plan, runtime: Runtime, site: Slurm, seconds: float) -> bool:
+    """Send the jobs, show their logs, and return whether every model was timed."""
+    check_machine(runtime.out)
+    groups = defaultdict(list)
+    for task in plan.tasks:
+        request = site.request("train", task.labels.get("model"))
+        cpus = request.cpus or (CPUS if request.has_gpu else None)
+        minutes = math.ceil(seconds / 60) + SPARE_MINUTES
+        groups[dataclasses.replace(request, minutes=minutes, cpus=cpus)].append(task)
+    root = runtime.out / "profiles/jobs" / dated_name()
+    code, logs = take_snapshot(root / "code", plan.tasks, runtime), {}
+    for number, (request, tasks) in enumerate(groups.items()):
+        folder, part = root / str(number), dataclasses.replace(plan, tasks=tuple(tasks))
+        own = node_runtime(runtime, request)
+        body = Calibration(part, own, seconds, request.runs_per_gpu, code, folder)
+        batch, name = PlannedArray("calibrate", request, [()]), f"calibrate-{plan.name}"
+        job = submit_array(batch, [body], name, folder, site, code.root)
+        logs[job] = folder / f"{job}_0_log.out"
+    print(f"Submitted {plural(len(logs), 'job')} ({', '.join(logs)}), with logs under {root}.")
+    if site.hold:
+        print(f"The jobs are held. Start them with: scontrol release {','.join(logs)}")
+        return True
+    print("Waiting for the result. After Ctrl-C, the jobs still write the profile.", flush=True)
+    for job, log in logs.items():
+        _follow(job, log)
+    return all((log.parent / DONE).exists() for log in logs.values())
+
+
+def _follow(job: str, log: Path) -> None:
+    shown, live, pause = 0, True, 1.0
+    while live:
+        time.sleep(pause := min(30, 1.2 * pause))  # a shared scheduler is not to be asked often
+        queue = commands.squeue({os.getuid()}, cluster=commands.chosen_cluster())
+        live = any(entry.array_id == job and entry.live for entry in queue)
+        lines = log.read_text(errors="replace").split("\n")[:-1] if log.exists() else []
+        for line in lines[shown:]:
+            if not line.startswith("submitit INFO"):
+                print(line, flush=True)
+        shown = len(lines)
+    if not shown:
+        print(f"Job {job} wrote no log. Was it cancelled, or can the nodes not write to `out`?")

@@ -1,0 +1,49 @@
+"""The package's own YAML files. A wheel has conf/ inside the package, and a checkout beside it."""
+
+import re
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+PACKAGE_DIR = Path(__file__).resolve().parent.parent
+CONF_DIR = PACKAGE_DIR / "conf" if (PACKAGE_DIR / "conf").is_dir() else PACKAGE_DIR.parent / "conf"
+
+
+@cache
+def read_conf(group: str, option: str) -> dict[str, Any]:
+    """The content of conf/<group>/<option>.yaml. It is cached, so do not change it."""
+    return yaml.safe_load((CONF_DIR / group / f"{option}.yaml").read_text())
+
+
+@cache
+def groups() -> frozenset[str]:
+    return frozenset(entry.name for entry in CONF_DIR.iterdir() if entry.is_dir()) - {"hydra"}
+
+
+def group_options(group: str, user_dirs: Iterable[Path] = ()) -> list[str]:
+    folders = CONF_DIR, *user_dirs
+    return sorted({file.stem for folder in folders for file in (folder / group).glob("*.yaml")})
+
+
+@cache
+def known_keys() -> frozenset[str]:
+    """The groups and top-level keys of all commands."""
+    files = (yaml.safe_load(file.read_text()) for file in CONF_DIR.glob("*.yaml"))
+    return groups().union(*files) - {"defaults"}
+
+
+def documented_defaults(verb: str) -> dict[str, str]:
+    """For each top-level key, the lines of YAML that give its default and describe it."""
+    files = (CONF_DIR / f"{name}.yaml" for name in ("base", "grid", "analysis", verb))
+    text = "".join(file.read_text() for file in files)
+    return {match[1]: match[0] for match in re.finditer(r"^(\w+):.*(?:\n .*)*", text, re.MULTILINE)}
+
+
+def reads_path(dataset: str) -> bool:
+    """Whether a data set is made from `dataset.path`. If so, its YAML file has that key."""
+    return (
+        dataset in group_options("dataset") and "path" in read_conf("dataset", dataset)["dataset"]
+    )

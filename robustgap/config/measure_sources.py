@@ -1,0 +1,93 @@
+"""What `robustgap measure` measures: a stored run, or models that were trained elsewhere."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from robustgap.config import parsing
+from robustgap.config.component import Component
+from robustgap.config.compose import Config, compose
+from robustgap.config.grid import RECIPE_KEYS
+from robustgap.config.induced_plan import clean_measures
+from robustgap.config.measure_config import MeasureConfig
+from robustgap.config.plan import Task
+from robustgap.config.recipe import Dataset, Labels, Precision, Recipe
+from robustgap.config.schema import absolute_path, parse
+from robustgap.errors import Refusal
+
+# These say where things are, or which checkpoint is meant. They do not change a stored recipe.
+ALLOWED_WITH_RUN = ("early_stop", "dataset.path", "model", "model._target_")
+
+
+@dataclass(frozen=True)
+class ExternalModels:
+    checkpoint: Path | None  # a file or a folder
+    robustbench: tuple[str, ...]
+    init: Path | None
+    model: Component
+    dataset: Dataset
+    measuring: MeasureConfig
+    precision: str
+
+
+def external_models(config: Config) -> ExternalModels:
+    settings = config.settings
+    names = settings["robustbench"] or []
+    for override in config.overrides_of(RECIPE_KEYS):
+        if override.root not in ("model", "dataset", "eps", "norm", "precision"):
+            raise Refusal(
+                f"{override} is a setting of training, and this model is already trained. "
+                "probe.steps, probe.step_size and probe.seed set how it is measured."
+            )
+        if names and (override.root == "model" or override.key in ("dataset.mean", "dataset.std")):
+            raise Refusal(f"A RobustBench model is complete as it is, so remove {override}.")
+    dataset = parsing.parse_dataset(settings)
+    if not config.given("dataset.val_size"):  # assume that it was trained on all training images
+        size = dataset.train_size if config.given("dataset.train_size") else None
+        dataset = replace(dataset, val_size=0, train_size=size)
+    return ExternalModels(
+        absolute_path(settings["checkpoint"]) if settings["checkpoint"] else None,
+        tuple(map(str, names if isinstance(names, list) else [names])),
+        absolute_path(settings["init"]) if settings["init"] else None,
+        parsing.parse_model(settings),
+        dataset,
+        parsing.parse_measure_config(settings, parsing.parse_attack(settings)),
+        parse(Precision, settings["precision"], "precision"),
+    )
+
+
+def stored_task(config: Config, recipe: Recipe, labels: Labels, has_best: bool) -> Task:
+    """The task for `run=ID`: the stored recipe, with the measures of the command line."""
+    settings = config.settings
+    for override in config.overrides_of(RECIPE_KEYS):
+        if override.key not in ALLOWED_WITH_RUN:
+            raise Refusal(
+                f"run=ID fixes the recipe, so {override} cannot apply. To evaluate at another "
+                "eps, give probe.eps."
+            )
+    _check_model_is_trusted(recipe.model.target, labels, config)
+    if settings["dataset"]["path"]:
+        recipe = replace(recipe, dataset=replace(recipe.dataset, path=settings["dataset"]["path"]))
+    if recipe.induced and not config.given("measures"):
+        return Task(recipe, labels, ("last",), clean_measures())
+    only_last = not has_best and not config.given("early_stop")
+    checkpoint = "last" if only_last else parsing.parse_checkpoint(settings, recipe)
+    measuring = parsing.parse_measure_config(settings, recipe.selection.attack)
+    return Task(recipe, labels, (checkpoint,), measuring)
+
+
+def _check_model_is_trusted(target: str, labels: Labels, config: Config) -> None:
+    """A run folder is data. A function that it names runs only if the user's settings name it."""
+    if target.rpartition(".")[0] == "robustgap.models" or target == config.raw["model"]["_target_"]:
+        return
+    if not config.overrides_of(["model"]):
+        with suppress(OSError):  # Hydra's error for an option that it cannot find
+            if (
+                target
+                == compose(config.verb, [f"model='{labels['model']}'"]).raw["model"]["_target_"]
+            ):
+                return
+    raise Refusal(
+        f"This run's model comes from {target}, which your settings do not name. Give the "
+        f"--config-dir that it was trained with, or model._target_={target} if you trust it."
+    )

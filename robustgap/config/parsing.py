@@ -1,0 +1,206 @@
+"""Turn composed settings into the checked dataclasses that the rest of the package uses."""
+
+import math
+import re
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+from robustgap.config.analysis import ANALYSIS_KEYS, AnalysisSettings
+from robustgap.config.component import Component
+from robustgap.config.conf_files import group_options, read_conf
+from robustgap.config.identity import content_digest
+from robustgap.config.measure_config import MeasureConfig, Sampling
+from robustgap.config.recipe import (
+    USER_FILES,
+    Attack,
+    AugmentationConfig,
+    Dataset,
+    ExtraData,
+    OptimizerConfig,
+    Recipe,
+    Selection,
+)
+from robustgap.config.runtime import Runtime
+from robustgap.config.schema import (
+    ANY_CASE,
+    Flag,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    Settings,
+    absolute_path,
+    check_group,
+    field_names,
+    parse,
+    parse_fields,
+    parse_fraction,
+    parse_group,
+)
+from robustgap.errors import Refusal
+
+MEASURE_FILES = ("errors", "kim2023", "dispersion", "autoattack")
+METHODS = group_options("method")
+PROBE_KEYS = (*field_names(Sampling), "eps", "steps", "step_size")
+COUNTS = ("draws", "steps", "points", "batch_size")  # the measures' settings that are integers
+
+Norm = Annotated[Literal["linf", "l2"], ANY_CASE]
+Split = Annotated[Literal["val", "test"], ANY_CASE]
+Checkpoint = Annotated[Literal["best", "last"], ANY_CASE]
+
+
+def parse_recipe(settings: Settings) -> Recipe:
+    method = dict(settings["method"])
+    method_attacks = parse(Flag, method.pop("attacks", True), "method.attacks")
+    attack, aug = parse_attack(settings), parse_group(AugmentationConfig, settings, "aug")
+    batch_size = check_group("batch_size", settings.get("batch_size"), ["size"])["size"]
+    epochs = parse(PositiveInt, settings["epochs"], "epochs")
+    recipe = parse_fields(
+        Recipe,
+        settings | {"batch_size": batch_size},
+        dataset=parse_dataset(settings),
+        extra_data=parse_extra_data(settings),
+        aug=aug if aug.padding or aug.flip else None,
+        model=parse_model(settings),
+        method=_parse_method(method),
+        attack=attack if method_attacks else None,
+        optimizer=parse_group(OptimizerConfig, settings, "optimizer"),
+        selection=Selection(
+            parse(Split, settings["select_on"], "select_on"),
+            Attack.of(attack.eps, norm=attack.norm),
+        ),
+        keep_epochs=_parse_keep_epochs(settings["keep_epochs"], epochs),
+        induced=None,
+        revision=Recipe.revision,
+    )
+    if recipe.extra_data and recipe.batch_size == 1:
+        raise Refusal("Extra data fills half of each batch, so it needs batch_size=2 or more.")
+    if recipe.optimizer.algorithm == "adam" and recipe.optimizer.momentum is not None:
+        raise Refusal("Adam has no optimizer.momentum. Remove it, or give optimizer=sgd.")
+    return recipe
+
+
+def parse_checkpoint(settings: Settings, recipe: Recipe) -> str:
+    """The checkpoint that `early_stop` chooses."""
+    node = check_group("early_stop", settings.get("early_stop"), ["checkpoint"])
+    name = parse(Checkpoint, node["checkpoint"], "early_stop.checkpoint")
+    if name == "best" and recipe.dataset.val_size == 0 and recipe.selection.split == "val":
+        raise Refusal("Early stopping needs dataset.val_size above 0. Or give early_stop=off.")
+    return name
+
+
+def parse_attack(node: Settings, prefix: str = "") -> Attack:
+    norm = parse(Norm, node["norm"], "norm")
+    eps = parse(NonNegativeFloat, node["eps"], f"{prefix}eps")
+    step_size = parse(PositiveFloat | None, node["step_size"], f"{prefix}step_size")
+    for key, size in ("eps", eps), ("step_size", step_size or 0):
+        if norm == "linf" and size >= 1:
+            raise Refusal(
+                f"{prefix}{key}={size:g} covers the full range of a pixel, because images are in "
+                f"[0, 1]. Did you mean {prefix}{key}={size:g}/255?"
+            )
+    return Attack.of(eps, parse(PositiveInt, node["steps"], f"{prefix}steps"), step_size, norm)
+
+
+def parse_component(key: str, node: Any) -> Component:
+    if not isinstance(node, dict) or not isinstance(node.get("_target_"), str):
+        raise Refusal(f"{key} needs a _target_: the dotted path of a function.")
+    params = {name: parse_fraction(value) for name, value in node.items()}
+    target = params.pop("_target_")
+    revision = parse(PositiveInt | None, params.pop("revision", None), f"{key}.revision")
+    for name, value in params.items():
+        if isinstance(value, float) and math.isnan(value):
+            raise Refusal(f"{key}.{name}=nan cannot be used. The value should be a number.")
+    return Component(target, params, revision)
+
+
+def parse_model(settings: Settings) -> Component:
+    model = parse_component("model", settings["model"])
+    return _with_types(model, "model", dict.fromkeys(model.params, PositiveInt))
+
+
+def parse_dataset(settings: Settings) -> Dataset:
+    return _parse_data(Dataset, settings, "dataset")
+
+
+def parse_extra_data(settings: Settings) -> ExtraData | None:
+    chosen = check_group("extra_data", settings.get("extra_data"))["name"]
+    return None if chosen is None else _parse_data(ExtraData, settings, "extra_data")
+
+
+def parse_runtime(settings: Settings) -> Runtime:
+    return parse_fields(Runtime, settings)
+
+
+def parse_analysis(settings: Settings) -> AnalysisSettings:
+    return AnalysisSettings(**{key: settings[key] for key in ANALYSIS_KEYS})
+
+
+def parse_measure_config(settings: Settings, trained_with: Attack) -> MeasureConfig:
+    """The evaluation attack has the norm of `trained_with`, and by default also its eps."""
+    node = check_group("probe", settings.get("probe"), PROBE_KEYS)
+    listed = read_conf("measures", "errors") | (settings.get("measures") or {})
+    for name in listed:
+        if not re.fullmatch(r"\w[^/\\\0]{0,100}", str(name)):
+            raise Refusal(f"A measure cannot be named '{name}'. Use a name that a file can have.")
+    eps = trained_with.eps if node["eps"] is None else node["eps"]
+    return MeasureConfig(
+        {name: _parse_measure(f"measures.{name}", item) for name, item in listed.items() if item},
+        parse_attack(node | {"eps": eps, "norm": trained_with.norm}, "probe."),
+        parse_fields(Sampling, node, "probe."),
+    )
+
+
+def built_in_measures(*options: str) -> dict[str, Component]:
+    """The measures that these files of conf/measures/ list, by name."""
+    listed = (read_conf("measures", option).items() for option in options)
+    return {name: parse_component(name, node) for entries in listed for name, node in entries}
+
+
+def _parse_method(node: Settings) -> Component:
+    method = parse_component("method", node)
+    name = method.target.rpartition(".")[2]
+    if name not in METHODS:
+        return method
+    keys = read_conf("method", name).keys() - {"_target_", "attacks"}
+    return _with_types(method, "method", dict.fromkeys(keys, NonNegativeFloat))
+
+
+def _parse_measure(key: str, node: Any) -> Component:
+    measure = parse_component(key, node)
+    types: Settings = {}
+    for known in built_in_measures(*MEASURE_FILES).values():
+        for name, default in known.params.items() if known.target == measure.target else ():
+            usual = {bool: Flag, str: Any, type(None): PositiveInt | None}.get(type(default))
+            types[name] = PositiveInt if name in COUNTS else usual or NonNegativeFloat
+    return _with_types(measure, key, types)
+
+
+def _with_types(part: Component, key: str, types: Settings) -> Component:
+    """Check a built-in function's settings now, so that a mistake is found before any job."""
+    if not part.built_in:
+        return part
+    given = check_group(key, part.params, types).items()
+    return replace(part, params={name: parse(types[name], v, f"{key}.{name}") for name, v in given})
+
+
+def _parse_keep_epochs(value: Any, epochs: int) -> tuple[int, ...] | None:
+    if not isinstance(value, list):
+        every = parse(PositiveInt | None, value, "keep_epochs")
+        return tuple(range(0, epochs + 1, every)) if every else None
+    kept = sorted(parse(set[NonNegativeInt], value, "keep_epochs"))
+    if kept and kept[-1] > epochs:
+        raise Refusal(f"keep_epochs asks for epoch {kept[-1]} of a run with epochs={epochs}.")
+    return tuple(kept) or None
+
+
+def _parse_data(kind: Any, settings: Settings, key: str) -> Any:
+    node = check_group(key, settings.get(key), set(field_names(kind)) - {"digest"})
+    path, digest = None if node["path"] is None else absolute_path(node["path"]), None
+    if node["name"] in USER_FILES:
+        if path is None:
+            raise Refusal(f"{key}={node['name']} needs {key}.path=PATH.")
+        if not path.exists():
+            raise Refusal(f"{key}.path is {path}, which does not exist.")
+        digest = content_digest(path)
+    return parse_fields(kind, node, f"{key}.", path=path and str(path), digest=digest)

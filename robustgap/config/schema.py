@@ -1,0 +1,114 @@
+"""The types of settings. Pydantic checks them, and this module words its errors."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from fractions import Fraction
+from functools import cache, wraps
+from pathlib import Path
+from typing import Annotated, Any, ParamSpec, TypeVar
+
+from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, ValidationError
+
+from robustgap.errors import Refusal, suggest
+
+T = TypeVar("T")
+P = ParamSpec("P")
+Settings = dict[str, Any]
+
+
+def parse_fraction(value: Any) -> Any:
+    """Turn text such as `8/255` into a number. Any other value is returned unchanged."""
+    if isinstance(value, str) and value.count("/") == 1:
+        top, bottom = value.split("/")
+        with suppress(ValueError, ZeroDivisionError):
+            return float(Fraction(top) / Fraction(bottom))
+    return value
+
+
+def absolute_path(value: Any) -> Path:
+    return Path(str(value)).expanduser().absolute()
+
+
+# Pydantic would read `true` as the number 1. As text, it is refused.
+_NUMBER = BeforeValidator(lambda v: str(v) if isinstance(v, bool) else parse_fraction(v))
+ANY_CASE = BeforeValidator(lambda value: str(value).lower())
+
+FiniteFloat = Annotated[float, Field(allow_inf_nan=False), _NUMBER]
+NonNegativeFloat = Annotated[float, Field(ge=0, allow_inf_nan=False), _NUMBER]
+PositiveFloat = Annotated[float, Field(gt=0, allow_inf_nan=False), _NUMBER]
+Share = Annotated[float, Field(ge=0, lt=1), _NUMBER]
+NonNegativeInt = Annotated[int, Field(ge=0), _NUMBER]
+PositiveInt = Annotated[int, Field(ge=1), _NUMBER]
+TwoOrMore = Annotated[int, Field(ge=2), _NUMBER]
+Flag = Annotated[bool, Field(strict=True)]
+AbsolutePath = Annotated[Path, BeforeValidator(absolute_path)]
+Milestones = Annotated[tuple[Share, ...], AfterValidator(lambda shares: tuple(sorted(shares)))]
+
+# For the errors whose usual text speaks of Python's types.
+_EXPECTED = {
+    "bool_type": "true or false",
+    "tuple_type": "a list, written as [a,b]",
+    **dict.fromkeys(("int_type", "int_parsing", "int_from_float"), "an integer"),
+    **dict.fromkeys(("float_type", "float_parsing"), "a number"),
+    **dict.fromkeys(("string_type", "string_pattern_mismatch"), "text, in quotes"),
+}
+
+_adapter: Callable[[Any], TypeAdapter] = cache(TypeAdapter)
+
+
+def parse(kind: Any, value: Any, key: str) -> Any:
+    """Return the value of the setting `key` as the type `kind`, or refuse it."""
+    try:
+        return _adapter(kind).validate_python(value)
+    except ValidationError as error:
+        first = error.errors()[0]
+        subject = "Each entry" if first["loc"] else "The value"
+        remedy = first["msg"].removeprefix("Value error, ").replace("Input", subject, 1)
+        if first["type"] in _EXPECTED:
+            remedy = f"{subject} should be {_EXPECTED[first['type']]}"
+        raise Refusal(f"{key}={value} cannot be used. {remedy}.") from None
+
+
+def check_group(key: str, node: Any, allowed: Collection[str] | None = None) -> Settings:
+    """Return a group of settings. A key that is not allowed is refused, not ignored."""
+    if not isinstance(node, dict):
+        raise Refusal(f"{key} must be a group of settings, not {node}.")
+    for name in node:
+        if allowed is not None and name not in allowed:
+            raise Refusal(f"There is no setting '{key}.{name}'. {suggest(str(name), allowed)}")
+    return node
+
+
+def field_names(kind: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(kind)]
+
+
+def parse_fields(kind: type[T], node: Settings, prefix: str = "", **parsed: Any) -> T:
+    """Make a dataclass from the keys of `node` that it has. `parsed` fields are used as given."""
+    for name, hint in inspect.get_annotations(kind).items():
+        if name not in parsed:
+            parsed[name] = parse(hint, node.get(name, getattr(kind, name, None)), prefix + name)
+    return kind(**parsed)
+
+
+def parse_group(kind: type[T], settings: Settings, key: str, **parsed: Any) -> T:
+    """Make a dataclass from the group `key`, which must have no other keys than its fields."""
+    node = check_group(key, settings.get(key), field_names(kind))
+    return parse_fields(kind, node, f"{key}.", **parsed)
+
+
+def validated(function: Callable[P, T]) -> Callable[P, T]:
+    """Check a measure's settings, which are all arguments but the first, at each call."""
+    signature = inspect.signature(function)
+
+    @wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        bound = signature.bind(*args, **kwargs)
+        for name, value in list(bound.arguments.items())[1:]:
+            if (hint := signature.parameters[name].annotation) is not bool:
+                bound.arguments[name] = parse(hint, value, name)
+        return function(*bound.args, **bound.kwargs)
+
+    return call

@@ -1,0 +1,174 @@
+"""Data converted once into files that can be memory-mapped.
+
+`<data_dir>/prepared/<name>/` holds `x_<part>.npy`, `y_<part>.npy` and, written last,
+`manifest.json`. Without the manifest the folder does not count.
+"""
+
+import json
+import re
+import shlex
+from collections.abc import Callable
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+from tokenize import TokenError
+
+import numpy as np
+
+from robustgap.config.conf_files import reads_path
+from robustgap.config.recipe import Dataset, ExtraData
+from robustgap.config.schema import absolute_path
+from robustgap.data.arrays import ImageArrays, Streams, data_digest
+from robustgap.errors import Refusal
+from robustgap.store.files import TEMPORARY, atomic, exclusive, write_array, write_json
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+
+Stamps = tuple[tuple[str, int, int], ...]  # each file's name, size and time of change
+
+
+class Damaged(Refusal):
+    """Prepared files that are no longer what was written. They can be made again."""
+
+
+def location(data_dir: Path, name: str) -> Path:
+    return data_dir.absolute() / "prepared" / name
+
+
+def manifest_path(data_dir: Path, name: str) -> Path:
+    return location(data_dir, name) / MANIFEST
+
+
+def exists(data_dir: Path, name: str) -> bool:
+    return manifest_path(data_dir, name).is_file()
+
+
+def ensure(
+    data_dir: Path, name: str, streams: Callable[[], Streams], *, repair: bool = False
+) -> bool:
+    """Convert the data unless that is done, and return whether this call did.
+
+    Of several processes, one converts while the rest wait. With `repair`, files that are already
+    there count only if their content is intact.
+    """
+    folder = location(data_dir, name)
+
+    def done() -> bool:
+        return exists(data_dir, name) and (not repair or _verify(folder))
+
+    if done():  # without the lock, since prepared data may be read-only
+        return False
+    with exclusive(folder.with_name(f".{name}.lock"), f"preparing {folder}"):
+        if done():
+            return False
+        _write(folder, streams())
+    return True
+
+
+def read(data_dir: Path, name: str) -> ImageArrays:
+    """Map the files. They are hashed again only if one has been touched or copied."""
+    return _read(location(data_dir, name), verify=False)
+
+
+def not_prepared(source: str, data_dir: Path, *data: Dataset | ExtraData) -> str:
+    """The message for data that is not in the cache: the last of `data`."""
+    name, source = data[-1].name, source.replace("<data_dir>", str(data_dir.absolute()))
+    return (
+        f"{name} is not prepared: there is no {manifest_path(data_dir, name)}. "
+        f"{source}: {prepare_command(data_dir, *data)}"
+    )
+
+
+def prepare_command(data_dir: Path, *data: Dataset | ExtraData) -> str:
+    """The command that prepares the data, ready to paste into a shell."""
+    words = [*map(as_overrides, data), _path_override("data_dir", data_dir)]
+    return f"python -m robustgap.prepare {' '.join(words)}"
+
+
+def as_overrides(data: Dataset | ExtraData) -> str:
+    group = "dataset" if isinstance(data, Dataset) else "extra_data"
+    words = f"{group}={data.name}"
+    if data.path:
+        return f"{words} {_path_override(f'{group}.path', absolute_path(data.path))}"
+    return f"{words} {group}.path=FOLDER" if reads_path(data.name) else words
+
+
+def _path_override(key: str, path: Path) -> str:
+    """Quoted for both the shell and Hydra."""
+    text = str(path.absolute())
+    if not re.fullmatch(r"[\w/.+-]+", text, re.ASCII):
+        text = '"' + text.replace('"', r"\"") + '"'
+    return shlex.quote(f"{key}={text}")
+
+
+def _verify(folder: Path) -> bool:
+    try:
+        _read(folder, verify=True)
+    except Damaged:
+        return False
+    return True
+
+
+def _read(folder: Path, verify: bool) -> ImageArrays:
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        if manifest["format"] > FORMAT:
+            raise Refusal(f"{folder} was prepared by a newer robustgap. Upgrade this one.")
+        digest, recorded = manifest["digest"], tuple(map(tuple, manifest["files"]))
+        stamps = _stamps(folder, [file for file, _, _ in recorded])
+        for (file, size, _), (_, full, _) in zip(stamps, recorded, strict=True):
+            if size != full:
+                raise ValueError(f"{file} has {size:,} bytes, not {full:,}")
+        if verify:
+            _digest.cache_clear()
+        if (verify or stamps != recorded) and _digest(folder, stamps) != digest:
+            raise ValueError("its images or labels are not those that were prepared")
+        if verify and stamps != recorded:
+            with suppress(OSError):  # spares later loads the hashing, where we may write
+                _write_manifest(folder, stamps)
+        return ImageArrays(*_arrays(folder, stamps), digest)
+    except Refusal:
+        raise
+    except (KeyError, TypeError, json.JSONDecodeError):
+        raise Damaged(f"{folder} is damaged ({MANIFEST} cannot be read).") from None
+    except FileNotFoundError as error:
+        raise Damaged(f"{folder} is damaged ({Path(error.filename).name} is missing).") from None
+    except (ValueError, EOFError, TokenError) as error:
+        raise Damaged(f"{folder} is damaged ({error}).") from None
+
+
+def _write(folder: Path, streams: Streams) -> None:
+    for leftover in [folder / MANIFEST, *folder.glob(TEMPORARY)]:
+        leftover.unlink(missing_ok=True)
+    for part, stream in streams.items():
+        shape = len(stream.y), *stream.shape
+        write_array(folder / f"x_{part}.npy", shape, stream.dtype.str, stream.chunks())
+        with atomic(folder / f"y_{part}.npy") as temporary, temporary.open("wb") as file:
+            np.save(file, stream.y)
+    _digest.cache_clear()
+    files = [f"{kind}_{part}.npy" for part in streams for kind in "xy"]
+    _write_manifest(folder, _stamps(folder, files))
+
+
+def _write_manifest(folder: Path, stamps: Stamps) -> None:
+    manifest = {"format": FORMAT, "digest": _digest(folder, stamps), "files": stamps}
+    write_json(folder / MANIFEST, manifest)
+
+
+def _stamps(folder: Path, files: list[str]) -> Stamps:
+    stats = ((file, (folder / file).stat()) for file in files)
+    return tuple((file, stat.st_size, stat.st_mtime_ns) for file, stat in stats)
+
+
+def _arrays(folder: Path, stamps: Stamps) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+    parts = [Path(file).stem[2:] for file, _, _ in stamps if file.startswith("x_")]
+    return (
+        {part: np.load(folder / f"x_{part}.npy", mmap_mode="r") for part in parts},
+        {part: np.load(folder / f"y_{part}.npy") for part in parts},
+    )
+
+
+@lru_cache(maxsize=4)
+def _digest(folder: Path, stamps: Stamps) -> str:
+    return data_digest(*_arrays(folder, stamps))

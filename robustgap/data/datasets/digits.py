@@ -1,0 +1,38 @@
+"""The 1,797 handwritten 8x8 digits that ship with scikit-learn (Alpaydin and Kaynak, 1998)."""
+
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+
+from robustgap.config.recipe import Dataset
+from robustgap.data.arrays import ImageStream, Streams
+from robustgap.data.datasets import DatasetInfo, Sizes
+from robustgap.data.splits import shuffled
+
+TEST_IMAGES = 645
+
+
+def read(_dataset: Dataset, _data_dir: Path) -> Streams:
+    table = _table()
+    # Seventeen grey levels are exact in float32, and would be rounded in uint8.
+    x = (table[:, :64] / 16).astype(np.float32).reshape(-1, 1, 8, 8)
+    order = shuffled(len(table), 0, "digits")
+    parts = {"train": np.sort(order[TEST_IMAGES:]), "test": np.sort(order[:TEST_IMAGES])}
+    return {part: ImageStream.of(x[rows], table[rows, 64]) for part, rows in parts.items()}
+
+
+def _table() -> np.ndarray:
+    """A row an image: 64 pixels, then the label."""
+    # Importing scikit-learn takes longer than a run on the digits, so look for its file first.
+    package = find_spec("sklearn")
+    if package and package.origin:
+        path = Path(package.origin).parent / "datasets" / "data" / "digits.csv.gz"
+        if path.is_file():
+            return np.loadtxt(path, delimiter=",")
+    from sklearn.datasets import load_digits
+
+    return np.column_stack(load_digits(return_X_y=True))
+
+
+DATASETS = {"digits": DatasetInfo(read, Sizes(1_152, 0, TEST_IMAGES, (1, 8, 8), 10))}

@@ -1,0 +1,244 @@
+"""Preparing a run's data, and loading it. Only `load_data` imports torch."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from robustgap.config.identity import content_digest
+from robustgap.config.recipe import USER_FILES, Dataset, ExtraData
+from robustgap.config.schema import absolute_path
+from robustgap.data import cache
+from robustgap.data.arrays import (
+    ImageArrays,
+    ImageStream,
+    Streams,
+    center_crop,
+    channel_moments,
+    describe_shape,
+    read_into_memory,
+)
+from robustgap.data.datasets import carmon, dataset_info, npz
+from robustgap.data.splits import split_indices, subset
+from robustgap.errors import Refusal, suggest
+
+if TYPE_CHECKING:
+    import torch
+
+    from robustgap.data.images import Data
+
+EXTRA_DATA = ("carmon", "npz", "heldout")
+IN_MEMORY_BYTES = 64 * 2**20  # a user's data above this size is converted once, and memory-mapped
+
+
+def load_data(
+    dataset: Dataset, extra: ExtraData | None, data_dir: Path, device: "torch.device"
+) -> "Data":
+    """This never downloads. Missing data is refused, with the command that prepares it."""
+    from robustgap.data.images import Data, Images
+
+    if messages := missing_data(dataset, extra, data_dir):
+        raise Refusal("\n".join(messages))
+    arrays, crop = _open(dataset, data_dir), dataset_info(dataset.name).crop
+    rows = split_indices(dataset, arrays)
+    more = _open_extra(dataset, arrays, extra, data_dir) if extra else None
+    mean, std = _normalization(dataset, arrays.x["train"], rows.train, crop)
+
+    def place(arrays: ImageArrays, part: str, rows: np.ndarray) -> Images:
+        return Images(arrays.x[part], arrays.y[part], device, rows=rows, crop=crop)
+
+    return Data(
+        train=place(arrays, "train", rows.train),
+        val=place(arrays, "train", rows.val),
+        test=place(arrays, "test", rows.test),
+        extra=place(more[0], "extra", more[1]) if more else None,
+        classes=arrays.classes,
+        mean=mean,
+        std=std,
+        digest=arrays.digest,
+        extra_digest=more[0].digest if more else None,
+    )
+
+
+def prepare_data(dataset: Dataset, extra: ExtraData | None, data_dir: Path) -> list[str]:
+    """Fetch and convert the data, or verify it and repair any damage. Returns lines to print."""
+    if messages := _check_settings(dataset, extra):
+        raise Refusal("\n".join(messages))
+    done = _prepare(dataset, dataset, data_dir)
+    arrays = _open(dataset, data_dir)
+    shape = describe_shape(_input_shape(dataset, arrays))
+    lines = [
+        f"{dataset.name}: {len(arrays.y['train']):,} training and {len(arrays.y['test']):,} test "
+        f"images, {shape}, {arrays.classes} classes, digest {arrays.digest}. {done}"
+    ]
+    if extra:
+        done = _prepare(extra, dataset, data_dir)
+        more, rows = _open_extra(dataset, arrays, extra, data_dir)
+        lines.append(f"{extra.name}: {len(rows):,} extra images, digest {more.digest}. {done}")
+    return lines
+
+
+def missing_data(dataset: Dataset, extra: ExtraData | None, data_dir: Path) -> list[str]:
+    """One message for each thing that `load_data` would not find."""
+    messages, source = _check_settings(dataset, extra), dataset_info(dataset.name).source
+    if source and not cache.exists(data_dir, dataset.name):
+        messages.insert(0, cache.not_prepared(source, data_dir, dataset))
+    if extra and extra.name == "carmon" and not cache.exists(data_dir, extra.name):
+        messages.append(carmon.not_prepared(dataset, extra, data_dir))
+    return messages
+
+
+def _check_settings(dataset: Dataset, extra: ExtraData | None) -> list[str]:
+    """Refuse unknown names, and return a message for each of the user's files that is missing."""
+    dataset_info(dataset.name)
+    if extra and extra.name not in EXTRA_DATA:
+        raise Refusal(f"There is no extra data '{extra.name}'. {suggest(extra.name, EXTRA_DATA)}")
+    # SVHN has the shape and the number of classes of CIFAR-10, so no later check would notice.
+    if extra and extra.name == "carmon" and dataset.name not in ("cifar10", *USER_FILES):
+        raise Refusal(
+            f"extra_data=carmon has the classes of CIFAR-10, not those of {dataset.name}. "
+            "Use extra_data=none, heldout or npz."
+        )
+    messages = []
+    for group, data in (("dataset", dataset), ("extra_data", extra)):
+        if data is None or data.name not in USER_FILES:
+            continue
+        kind, exists = ("file", Path.is_file) if data.name == "npz" else ("folder", Path.is_dir)
+        if not data.path:
+            messages.append(f"{group}={data.name} needs {group}.path={kind.upper()}.")
+        elif not exists(path := absolute_path(data.path)):
+            arguments = f"{group}={data.name} {group}.path={kind.upper()}"
+            if data is extra:
+                arguments = f"{cache.as_overrides(dataset)} {arguments}"
+            messages.append(
+                f"There is no {kind} {path}. Put it there or correct {group}.path, "
+                f"then check it with: python -m robustgap.prepare {arguments}"
+            )
+    return messages
+
+
+def _is_cached(data: Dataset | ExtraData) -> bool:
+    """Whether `prepare` puts this named data into the cache."""
+    if isinstance(data, ExtraData):
+        return data.name == "carmon"
+    return dataset_info(data.name).source is not None
+
+
+def _prepare(data: Dataset | ExtraData, dataset: Dataset, data_dir: Path) -> str:
+    """Make the data ready, and say what was done."""
+    if data.name in USER_FILES:
+        _open(data, data_dir, repair=True)
+        return f"Checked {absolute_path(data.path)}."
+    if not _is_cached(data):
+        return "Nothing to prepare."
+    read = partial(dataset_info(dataset.name).read, dataset, data_dir.absolute())
+    if isinstance(data, ExtraData):
+        read = partial(carmon.read, dataset, data, data_dir)
+    made = cache.ensure(data_dir, data.name, read, repair=True)
+    where = cache.location(data_dir, data.name)
+    return f"Prepared in {where}." if made else f"Already prepared in {where}, and verified."
+
+
+def _open(data: Dataset | ExtraData, data_dir: Path, *, repair: bool = False) -> ImageArrays:
+    """All images of a data set or of extra data. `repair` verifies a user's converted files."""
+    name = data.name
+    try:
+        if name in USER_FILES:
+            path = absolute_path(data.path)
+            files = type(data)(name, str(path), data.digest or content_digest(path))
+            _check_unchanged(files)
+            name = f"{'extra' if isinstance(data, ExtraData) else name}-{files.digest}"
+            if not cache.exists(data_dir, name) and (arrays := _read_if_small(files)):
+                return arrays
+            cache.ensure(data_dir, name, partial(_read_user_files, files), repair=repair)
+        elif not _is_cached(data):
+            return _read_bundled(name)
+        return cache.read(data_dir, name)
+    except cache.Damaged as damage:
+        command = cache.prepare_command(data_dir, data)
+        raise Refusal(f"{damage} Make it again with: {command}") from None
+
+
+def _open_extra(
+    dataset: Dataset, arrays: ImageArrays, extra: ExtraData, data_dir: Path
+) -> tuple[ImageArrays, np.ndarray]:
+    """The extra images, as the part `extra`, and the rows of them to use."""
+    if extra.name == "heldout":
+        more = ImageArrays(
+            {"extra": arrays.x["train"]}, {"extra": arrays.y["train"]}, arrays.digest
+        )
+        rows = split_indices(dataset, arrays).unused
+        if not len(rows):
+            raise Refusal(
+                "extra_data=heldout needs training images that the run does not use, and there "
+                "are none. Lower dataset.train_size."
+            )
+    else:
+        more, shape = _open(extra, data_dir), _input_shape(dataset, arrays)
+        rows = np.arange(len(more.y["extra"]))
+        if more.shape not in (arrays.shape, shape) or more.classes != arrays.classes:
+            raise Refusal(
+                f"The extra data ({extra.path or extra.name}) is {describe_shape(more.shape)} in "
+                f"{more.classes} classes, but the dataset is {describe_shape(shape)} in "
+                f"{arrays.classes}. Use extra data that matches, or extra_data=none."
+            )
+    return more, rows[subset(len(rows), extra.size, dataset.split_seed, "extra_data.size")]
+
+
+@lru_cache
+def _read_bundled(name: str) -> ImageArrays:
+    return read_into_memory(dataset_info(name).read(Dataset(name), Path()))
+
+
+@lru_cache(maxsize=2)
+def _read_if_small(files: Dataset | ExtraData) -> ImageArrays | None:
+    streams = _read_user_files(files)
+    small = sum(stream.nbytes for stream in streams.values()) <= IN_MEMORY_BYTES
+    return read_into_memory(streams) if small else None
+
+
+def _read_user_files(files: Dataset | ExtraData) -> Streams:
+    """The images are cached under the files' digest, so the files must not change meanwhile."""
+
+    def chunks(stream: ImageStream) -> Iterator[np.ndarray]:
+        yield from stream.chunks()
+        _check_unchanged(files)
+
+    if isinstance(files, ExtraData):
+        streams = npz.read_extra(files)
+    else:
+        streams = dataset_info(files.name).read(files, Path())
+    return {part: replace(one, chunks=partial(chunks, one)) for part, one in streams.items()}
+
+
+def _check_unchanged(files: Dataset | ExtraData) -> None:
+    if (now := content_digest(absolute_path(files.path))) != files.digest:
+        raise Refusal(
+            f"{files.path} has changed since this work was planned (digest {now}, not "
+            f"{files.digest}). Put the earlier data back, or run the command again to start on "
+            "the new data."
+        )
+
+
+def _input_shape(dataset: Dataset, arrays: ImageArrays) -> tuple[int, ...]:
+    crop = dataset_info(dataset.name).crop
+    return (arrays.shape[0], crop, crop) if crop else arrays.shape
+
+
+def _normalization(
+    dataset: Dataset, x: np.ndarray, rows: np.ndarray, crop: int | None
+) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    mean, std = dataset.mean, dataset.std
+    if mean is None or std is None:
+        found_mean, found_std = channel_moments(x[center_crop(x.shape, crop)] if crop else x, rows)
+        mean, std = found_mean if mean is None else mean, found_std if std is None else std
+    for key, values in (("mean", mean), ("std", std)):
+        if len(values) != x.shape[1]:
+            raise Refusal(
+                f"dataset.{key} has {len(values)} values, but the images have {x.shape[1]} "
+                "channels. Give one for each, or null to compute them."
+            )
+    return tuple(mean), tuple(std)

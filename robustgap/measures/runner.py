@@ -1,0 +1,140 @@
+"""The one measuring pipeline, for runs, for checkpoints from elsewhere and for `evaluate`.
+
+Measures are computed one by one. Each is stored at once, and one that fails does not stop the rest.
+"""
+
+import logging
+import math
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from numbers import Real
+from pathlib import Path
+
+from torch import Tensor
+
+from robustgap.config.component import Component
+from robustgap.config.measure_config import MeasureConfig
+from robustgap.errors import Refusal, one_line
+from robustgap.measures.numerics import ZERO_SHARE, Undefined, mean
+from robustgap.measures.probe import Probe
+from robustgap.models.fusion import copy_model
+from robustgap.store import values as stored
+from robustgap.store.values import Value, Values
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Measurements:
+    results: dict[str, Values | Exception]  # by measure
+    computed: int  # the number that were not stored before
+
+    @property
+    def values(self) -> Values:
+        found = (result for result in self.results.values() if isinstance(result, dict))
+        return {column: value for columns in found for column, value in columns.items()}
+
+    @property
+    def error(self) -> Exception | None:
+        """One error that names all measures that failed."""
+        failed = {name: e for name, e in self.results.items() if isinstance(e, Exception)}
+        if not failed:
+            return None
+        first = next(iter(failed.values()))
+        kind = Refusal if all(isinstance(e, Refusal) for e in failed.values()) else RuntimeError
+        error = kind(
+            f"{', '.join(failed)} failed: {one_line(first)}\n"
+            "The other measures are stored, and the same command retries only those that failed."
+        )
+        error.__cause__ = first
+        return error
+
+
+def run_measures(
+    config: MeasureConfig,
+    make_probe: Callable[[], Probe],
+    folder: Path | Mapping[str, Path] | None = None,
+) -> Measurements:
+    """Load the measures that `folder` has, and compute and store the others.
+
+    `folder` may give each measure its own place. `make_probe` is called only if there is work.
+    """
+    folders = dict.fromkeys(config.measures, folder) if isinstance(folder, Path) else folder or {}
+    results: dict[str, Values | Exception] = {
+        name: stored.load(folders[name], config, name) if folders else {}
+        for name in config.measures
+    }
+    missing = {name: measure for name, measure in config.measures.items() if not results[name]}
+    for name, result in compute(make_probe(), missing) if missing else ():
+        results[name] = result
+        if folders and isinstance(result, dict):
+            stored.save(folders[name], config, name, result)
+    return Measurements(results, sum(isinstance(results[name], dict) for name in missing))
+
+
+def compute(
+    probe: Probe, measures: Mapping[str, Component]
+) -> Iterator[tuple[str, Values | Exception]]:
+    """Yield each measure's columns as it ends, or the exception that it raised."""
+    warned = False
+    for name, measure in measures.items():
+        try:
+            values = _take(probe, name, measure)
+        except Exception as error:
+            # After running out of memory, the traceback would keep the activations alive.
+            traceback.clear_frames(error.__traceback__)
+            yield name, error
+            continue
+        finally:
+            probe.networks.release()
+        share = max(value.details.get(ZERO_SHARE, 0) for value in values.values())
+        if share and not warned:
+            warned = True
+            log.warning(
+                "The input gradient is exactly 0 on %.3g%% of the examples. PGD cannot move "
+                "them, so the model may look more robust than it is: check with AutoAttack.",
+                100 * share,
+            )
+        yield name, values
+
+
+def _take(probe: Probe, name: str, measure: Component) -> Values:
+    function = measure.load(supplied=["probe"])
+    with probe.seeded(name), nullcontext() if measure.built_in else _lending_a_copy(probe):
+        try:
+            result = function(probe)
+        except Undefined as reason:
+            result = Value.absent(str(reason))
+    columns = result if isinstance(result, dict) and result else {name: result}
+    return {column: _as_value(column, one) for column, one in columns.items()}
+
+
+@contextmanager
+def _lending_a_copy(probe: Probe) -> Iterator[None]:
+    """A user's measure may do as it likes to `probe.model`."""
+    model = probe.model
+    probe.model = copy_model(model).requires_grad_()
+    try:
+        yield
+    finally:
+        probe.model = model
+
+
+def _as_value(name: str, result: object) -> Value:
+    if isinstance(result, Tensor) and result.dim() <= 1:
+        value = mean(result) if result.dim() else Value(float(result.detach()))
+    elif isinstance(result, Real):
+        value = Value(float(result))
+    elif isinstance(result, Value):
+        value = replace(result, value=float(result.value))
+    else:
+        shape = f" of shape {tuple(result.shape)}" if isinstance(result, Tensor) else ""
+        raise Refusal(
+            f"The measure {name} returned a {type(result).__name__}{shape}. Return a float, a "
+            "tensor with one value an example, a Value, or a dict of those."
+        )
+    if math.isnan(value.value) and value.reason is None:
+        return replace(value, reason="the measure returned NaN")
+    return value

@@ -1,0 +1,145 @@
+"""A frozen copy of a network that is quick to attack."""
+
+from collections import defaultdict
+from contextlib import suppress
+
+import torch
+from torch import Tensor, nn
+
+from robustgap.attacks import evaluating, pgd
+from robustgap.config.recipe import Attack
+from robustgap.devices import autocast, exact_float32
+from robustgap.models.builder import Normalize
+from robustgap.models.fast_convs import FastConv, fast_form
+from robustgap.models.fusion import copy_all, copy_model, fold_into, fold_pairs, same_logits
+from robustgap.models.memory_format import allows_channels_last, set_memory_format
+
+
+class FrozenCopy:
+    """`model` in eval mode, with batch norm folded in and weights already in `precision`.
+
+    It gives float32 logits, which match the model's to that precision's rounding. It serves
+    images of the shape of `example`. Call `refresh` after each change of the model.
+    """
+
+    def __init__(self, model: nn.Module, example: Tensor, precision: str = "fp32") -> None:
+        self.model, self.precision = model, precision
+        self.net = copy_model(model, share=True).eval().requires_grad_(False)
+        self.net.zero_grad()
+        self.pairs = []
+        for layer_name, norm_name in fold_pairs(model):
+            layer = self.net.get_submodule(layer_name)
+            assert isinstance(layer.weight, Tensor)
+            layer.weight = nn.Parameter(layer.weight.clone(), False)
+            layer.bias = nn.Parameter(layer.weight.new_zeros(len(layer.weight)), False)
+            self.net.set_submodule(norm_name, nn.Identity())
+            self.pairs.append(
+                (layer, model.get_submodule(layer_name), model.get_submodule(norm_name))
+            )
+        shapes = _conv_shapes(self.net, example) if example.device.type == "cpu" else {}
+        for module in self.net.modules():
+            if precision == "bf16" and type(module) in (nn.Conv2d, nn.Linear):
+                module.to(torch.bfloat16)
+        set_memory_format(self.net, channels_last=True)
+        channels_last, self.image_layout = allows_channels_last(model), None
+        first = next(self.net.children(), None)
+        if shapes and channels_last and type(first) is Normalize and example.shape[1] > 1:
+            self.image_layout = torch.channels_last
+            # Whole images, since broadcasting over three adjacent channels is not vectorised.
+            for name, tensor in list(first.named_buffers()):
+                whole = tensor.expand(1, *example.shape[1:])
+                setattr(first, name, whole.contiguous(memory_format=torch.channels_last))
+
+        made = {id(tensor) for layer, _, _ in self.pairs for tensor in layer.parameters()}
+        self.copies = {name: t for name, t in _tensors(self.net).items() if id(t) not in made}
+        self.shared = {  # these take no memory, and no copying
+            name: self.copies.pop(name)
+            for name, source in model.named_parameters()
+            if name in self.copies and _layout(self.copies[name]) == _layout(source)
+        }
+        self.fast: list[FastConv] = []
+        for name, (conv, shape, outputs) in shapes.items():
+            if form := fast_form(conv, shape, outputs, channels_last):
+                self.fast.append(form)
+                self.net.set_submodule(name, form)
+        self.refresh()
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self.precision == "fp32":
+            return self.net(x)
+        with autocast(x.device, self.precision):
+            return self.net(x).float()
+
+    @torch.no_grad()
+    def refresh(self) -> None:
+        """Take the model's present weights, in place, so that compiled code stays valid."""
+        source = _tensors(self.model)
+        copy_all(self.copies.values(), [source[name] for name in self.copies])
+        for name, tensor in self.shared.items():
+            if tensor.data_ptr() != source[name].data_ptr():  # a layer may rebind its weight
+                tensor.data = source[name].data
+        if self.pairs:
+            fold_into(*zip(*self.pairs, strict=True))
+        for form in self.fast:
+            form.refresh()
+
+
+class EvalWrapper:
+    """The model itself in eval mode, where a `FrozenCopy` of it would not work."""
+
+    def __init__(self, model: nn.Module, precision: str) -> None:
+        self.model, self.precision = model, precision
+
+    def __call__(self, x: Tensor) -> Tensor:
+        with evaluating(self.model), autocast(x.device, self.precision):
+            return self.model(x).to(x.dtype)
+
+    def refresh(self) -> None:
+        pass
+
+
+AttackModel = FrozenCopy | EvalWrapper
+
+
+def make_attack_model(model: nn.Module, example: Tensor, precision: str = "fp32") -> AttackModel:
+    """A `FrozenCopy`, if on `example` it gives the model's logits and a gradient."""
+    # Anyone's model may object, say by calling `view` on a channels-last tensor.
+    with suppress(Exception), evaluating(model), exact_float32(example.device):
+        quick = FrozenCopy(model, example)
+        if same_logits(model, quick, example):
+            if precision != "fp32":
+                del quick
+                quick = FrozenCopy(model, example, precision)
+            pgd(quick, example, lambda logits: logits[:, 0], Attack.of(0.01, 1))
+            return quick
+    return EvalWrapper(model, precision)
+
+
+def _layout(tensor: Tensor) -> object:
+    return tensor.dtype, tensor.stride()
+
+
+def _tensors(model: nn.Module) -> dict[str, Tensor]:
+    return dict(model.named_parameters()) | dict(model.named_buffers())
+
+
+def _conv_shapes(net: nn.Module, example: Tensor) -> dict[str, tuple[nn.Conv2d, torch.Size, int]]:
+    """Each plain conv that is called once, with the shape of its input and its output's size."""
+    calls = defaultdict(list)
+    convs: dict[nn.Conv2d, str] = {
+        module: name
+        for name, module in net.named_modules()
+        if name
+        and type(module) is nn.Conv2d
+        and module.padding_mode == "zeros"
+        and not (module._forward_hooks or module._forward_pre_hooks)
+    }
+
+    def note(conv: nn.Conv2d, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        calls[convs[conv]].append((conv, inputs[0].shape[1:], output[0].numel()))
+
+    hooks = [conv.register_forward_hook(note) for conv in convs]
+    net(example[:1])
+    for hook in hooks:
+        hook.remove()
+    return {name: call for name, [call, *later] in calls.items() if not later}

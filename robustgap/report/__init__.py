@@ -1,0 +1,120 @@
+"""The report on a table of models: which chapters it has, and which files."""
+
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import pandas as pd
+
+from robustgap.analysis.cells import frame_text
+from robustgap.analysis.induced_table import collect_trajectories
+from robustgap.analysis.results_table import ResultsTable, Unsupported, build_results_table
+from robustgap.analysis.study_table import StudyInfo, collect_study
+from robustgap.config.analysis import AnalysisSettings
+from robustgap.config.plan import Plan
+from robustgap.report.blocks import Block, Section
+from robustgap.report.findings import Findings
+from robustgap.report.induced_report import write_induced_report
+from robustgap.report.page import write_sections
+from robustgap.report.sections import (
+    learning_curves,
+    predictors,
+    published,
+    rank_tables,
+    runs_and_data,
+    scatter_plots,
+    stricter_tests,
+    summary,
+)
+from robustgap.store.files import write_text
+from robustgap.store.run import RunStatus
+
+Part = Callable[[Findings], Iterator[Block]]
+
+SECTIONS: dict[str, Sequence[Part]] = {
+    "The answer": [summary.summary, summary.ranking],
+    "Scatter plots": [scatter_plots.explorer, scatter_plots.strongest],
+    "One factor at a time": [rank_tables.by_factor],
+    "Among robust models": [
+        rank_tables.among_robust,
+        scatter_plots.among_robust,
+        scatter_plots.separation,
+    ],
+    "The second target": [rank_tables.second_target, rank_tables.second_target_among_robust],
+    "Linear predictors": [predictors.one_added, predictors.selected, predictors.second_target],
+    "Stricter tests": [
+        stricter_tests.partial,
+        stricter_tests.information,
+        stricter_tests.sign_error,
+    ],
+    "Robust overfitting": [learning_curves.curves, learning_curves.best_and_last],
+    "Norms, sharpness, attacks": [
+        scatter_plots.norms,
+        scatter_plots.sharpness,
+        scatter_plots.autoattack,
+    ],
+    "Beside Kim et al.": [published.comparison],
+    "Runs and data": [runs_and_data.runs, runs_and_data.design, runs_and_data.measures],
+}
+
+
+def write_report(
+    table: pd.DataFrame,
+    folder: Path,
+    settings: AnalysisSettings | None = None,
+    *,
+    name: str = "report",
+    measures: Sequence[str] | None = None,
+    study: StudyInfo | None = None,
+) -> str:
+    """Write the report into `folder`, and return its ranking as text for a terminal."""
+    folder = Path(folder)
+    rows = build_results_table(
+        table, settings or AnalysisSettings(), measures, study.factors if study else None
+    )
+    findings = Findings(rows, study)
+    sections = [
+        Section(title, [block for part in parts for block in _blocks(part, findings)])
+        for title, parts in SECTIONS.items()
+    ]
+    write_sections(folder, f"{name}: what predicts {rows.target}?", sections)
+    write_text(folder / "correlations.csv", frame_text(findings.correlations()))
+    # `where` may have dropped rows, so never write over the file that they came from.
+    if table.attrs.get("source") != str((folder / "table.csv").resolve()):
+        write_text(folder / "table.csv", frame_text(_arranged(rows)))
+    return summary.terminal(findings)
+
+
+def _blocks(part: Part, findings: Findings) -> Iterator[Block]:
+    try:
+        yield from part(findings)
+    except Unsupported as reason:
+        yield str(reason)
+
+
+def _arranged(rows: ResultsTable) -> pd.DataFrame:
+    """The table with its factors between checkpoint and seed, where `select` will look."""
+    if not {"run_id", "checkpoint", "seed"} <= set(rows.table):
+        return rows.table
+    factors = [factor for factor in rows.factors if factor != "seed"]
+    return rows.table[list(dict.fromkeys(["run_id", "checkpoint", *factors, "seed", *rows.table]))]
+
+
+def write_study_report(
+    plan: Plan,
+    out: Path,
+    statuses: Sequence[RunStatus],
+    settings: AnalysisSettings,
+    name: str | None = None,
+) -> str:
+    """Report on whatever the run folders hold now, and return the summary to print."""
+    name = name or plan.name
+    folder = out / "reports" / name
+    if plan.induced:
+        summary = write_induced_report(
+            collect_trajectories(plan, out, statuses), plan.name, folder, settings
+        )
+    else:
+        table, measures, study = collect_study(plan, out, statuses)
+        summary = write_report(table, folder, settings, name=name, measures=measures, study=study)
+        summary = "\n".join([summary, *study.notes])
+    return f"{summary}\nReport: {folder / 'index.html'}"

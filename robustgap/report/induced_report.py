@@ -1,0 +1,160 @@
+"""The page, the tables and the terminal summary of a study of induced distributions."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import pandas as pd
+
+from robustgap.analysis.cells import frame_text
+from robustgap.analysis.induced_table import (
+    ELD,
+    FITTED,
+    SERIES,
+    Trajectories,
+    correlations,
+)
+from robustgap.config.analysis import AnalysisSettings
+from robustgap.report import induced_figures
+from robustgap.report.blocks import Block, Column, Section, Table, fixed
+from robustgap.report.page import write_sections
+from robustgap.store.files import write_text
+
+Part = Callable[[Trajectories, pd.DataFrame, str], Iterator[Block]]
+
+TERMS = {
+    "bound_dispersion": "2β √(ELD / m)",
+    "bound_radius": "2 (β √d eps + B) / √m",
+    "bound_confidence": "2B √(ln(1/t) / 2m)",
+}
+
+
+def write_induced_report(
+    found: Trajectories, name: str, folder: Path, settings: AnalysisSettings
+) -> str:
+    """Write the report into `folder`, and return its summary as text for a terminal."""
+    taus = correlations(found.table, settings.tau)
+    method = (
+        f"Kendall's tau-{settings.tau} along each trajectory, as mean ± standard deviation over "
+        f"{taus['n'].max()} trajectories"
+    )
+
+    def each(part: Part) -> Iterator[Block]:
+        for number, (setting, rows) in enumerate(found.settings(), 1):
+            if setting:
+                yield f"With {setting}:"
+            yield from part(found, rows, f"_{number}" if setting else "")
+
+    caveats = list(_caveats(found))
+    sections = {
+        "Do they rise together?": [*caveats, _tau_table(taus, method), *each(_epoch_table)],
+        "Learning induced data": list(each(induced_figures.learning_curves)),
+        "Local dispersion": list(each(induced_figures.dispersion)),
+        "Robust overfitting": list(each(induced_figures.overfitting)),
+        "By setting": list(induced_figures.by_setting(found)),
+        "The bound": list(each(_bound)),
+        "Runs": list(_problems(found)),
+    }
+    title = f"{name}: induced distributions on {found.study.dataset}"
+    write_sections(folder, title, [Section(*section) for section in sections.items()])
+    write_text(folder / "table.csv", frame_text(found.table.drop(columns="setting")))
+    write_text(folder / "correlations.csv", frame_text(taus))
+    return "\n".join([f"{method}:", *_tau_lines(taus), *caveats])
+
+
+def _caveats(found: Trajectories) -> Iterator[str]:
+    table = found.table
+    whole = len(table.dropna(subset=["gap", "ide_test_error", "control_test_error"]))
+    if whole < len(table):
+        yield f"The study is incomplete: {whole} of {len(table)} kept epochs have all their runs."
+    if unfitted := (table["flags"] != "").sum():
+        yield (
+            f"{unfitted} of {table['ide_train_error'].count()} IDEs ended above {FITTED:g}% "
+            "training error, and the paper's claim assumes about 0. Raise induced.epochs."
+        )
+    yield from found.study.notes
+    for name, caveat in found.study.caveats.items():
+        yield f"{name}: {caveat}."
+
+
+def _pairs(taus: pd.DataFrame) -> list[str]:
+    pairs = zip(taus["measure"], taus["target"], strict=True)
+    return list(dict.fromkeys(f"{SERIES.get(a, a)} and {SERIES[b]}" for a, b in pairs))
+
+
+def _tau_table(taus: pd.DataFrame, method: str) -> Table:
+    columns = [Column("series", _pairs(taus))]
+    for epochs, title in ("trained", "without epoch 0"), ("all", "all kept epochs"):
+        part = taus[taus["epochs"] == epochs]
+        value, std, n = (part[key].tolist() for key in ("value", "std", "n"))
+        columns.append(Column(title, value, 2, std=std, n=n, scale=(0, 1)))
+    caption = (
+        f"{method}. An IDE is standard training on data as attacked at a kept epoch; the ELD is "
+        "that attack's expected local dispersion. Series that both follow the epoch agree for "
+        "that reason alone, so this shows no cause."
+    )
+    return Table("correlations", caption, columns)
+
+
+def _tau_lines(taus: pd.DataFrame) -> Iterator[str]:
+    yield f"  {'':<30}{'without epoch 0':>16}{'all kept epochs':>17}"
+    cells = [f"{fixed(row.value)} ± {fixed(row.std)}" for row in taus.itertuples()]
+    pairs = _pairs(taus)
+    for pair, trained, every in zip(pairs, cells, cells[len(pairs) :], strict=False):
+        yield f"  {pair:<30}{trained:>16}{every:>17}"
+
+
+def _epoch_table(found: Trajectories, rows: pd.DataFrame, suffix: str) -> Iterator[Block]:
+    titles = {
+        "train_robust_error": "adv. training error",
+        "gap": "robust gap",
+        "ide_train_error": "IDE training error",
+        "ide_test_error": "IDE test error",
+        "ide_gap": "IDE gap",
+        ELD: "ELD",
+    }
+    groups = rows.groupby("epoch")
+    columns = [Column("epoch", list(groups.groups), 0)]
+    for name, title in titles.items():
+        mean, std, n = (groups[name].agg(how).tolist() for how in ("mean", "std", "count"))
+        columns.append(Column(title, mean, 3 if name == ELD else 1, std=std, n=n))
+    control = rows.drop_duplicates("control_run_id")
+    caption = (
+        f"Mean ± sample standard deviation over up to {rows['seed'].nunique()} seeds; errors and "
+        f"gaps in percent. {found.study.attack}. On clean data, the same standard training has "
+        f"{fixed(control['control_train_error'].mean(), 1)}% training error and "
+        f"{fixed(control['control_test_error'].mean(), 1)}% test error."
+    )
+    yield Table(f"by_epoch{suffix}", caption, columns)
+
+
+def _bound(found: Trajectories, rows: pd.DataFrame, suffix: str) -> Iterator[Block]:
+    stored = found.dispersions.get(ELD, {})
+    details = pd.DataFrame([stored[i].details for i in rows.index if i in stored])
+    if details.empty:
+        yield f"The bound's terms come with the measure {ELD}, which no model has yet."
+        return
+    means = details.groupby(rows.loc[rows.index.isin(stored), "epoch"].to_numpy()).mean()
+    columns = [Column("epoch", means.index.tolist(), 0)]
+    columns += [Column(title, means[term].tolist(), 4) for term, title in TERMS.items()]
+    columns.append(Column("sum", means[list(TERMS)].sum(axis=1).tolist(), 4))
+    assumed = details.iloc[0]
+    caption = (
+        "The terms of the bound on the gap in loss, as means over seeds. They rest on "
+        f"assumptions, not measurements: a loss that is β-Lipschitz with β = "
+        f"{assumed['lipschitz']:g} and at most B = {assumed['loss_bound']:g}, and a failure "
+        f"probability t = {assumed['failure_probability']:g}."
+    )
+    yield Table(f"bound{suffix}", caption, columns)
+
+
+def _problems(found: Trajectories) -> Iterator[Block]:
+    listed = [(p.run_id, p.label, p.kind, p.detail) for p in found.study.problems]
+    for row in found.table[found.table["flags"] != ""].itertuples():
+        label = f"role=ide parent={row.run_id} epoch={row.epoch}"
+        listed.append((row.ide_run_id, label, "not fitted", f"{row.ide_train_error:.1f}% error"))
+    if not listed:
+        yield f"No run is missing or diverged, and every IDE ended within {FITTED:g}% of 0 error."
+        return
+    titles = "run", "settings", "problem", "detail"
+    columns = [Column(*column) for column in zip(titles, zip(*listed, strict=True), strict=True)]
+    yield Table("problems", "Runs with problems.", columns)

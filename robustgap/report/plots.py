@@ -1,0 +1,213 @@
+"""The look of every figure, and how one becomes PDF and PNG."""
+
+import io
+import itertools
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from robustgap.analysis.columns import ERRORS, label, ordered
+from robustgap.analysis.results_table import ResultsTable
+from robustgap.analysis.stats.kendall import tau
+from robustgap.report.blocks import Figure, fixed
+
+# Okabe and Ito's colours, which readers with colour blindness can tell apart.
+COLORS = ("#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9", "#333333", "#b8a900")
+MARKERS = "os^Dv<>P"
+GREY = "#999999"
+
+_STYLE = {
+    "font.size": 8,
+    "axes.titlesize": 8,
+    "axes.titley": 1.0,
+    "text.hinting": "none",
+    "xtick.labelsize": 7,
+    "ytick.labelsize": 7,
+    "legend.fontsize": 7,
+    "legend.frameon": False,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.linewidth": 0.6,
+    "axes.axisbelow": True,
+    "axes.formatter.limits": (-3, 5),
+    "axes.prop_cycle": f"cycler(color={list(COLORS)})",
+    "figure.constrained_layout.hspace": 0.06,
+    "grid.color": "#e8e8e8",
+    "lines.linewidth": 1.2,
+    "text.parse_math": False,  # a name may hold a $
+    "pdf.fonttype": 42,  # many venues refuse Type 3 fonts
+}
+
+
+def render(figure: Figure) -> dict[str, bytes]:
+    """The figure's files by suffix. The same figure always gives the same bytes."""
+    # Imported late: matplotlib takes a second, and the statistics do not need it.
+    import matplotlib.figure
+    import matplotlib.style
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
+
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        canvas = matplotlib.figure.Figure(figsize=figure.size, dpi=200, layout="constrained")
+        FigureCanvasAgg(canvas)
+        figure.draw(canvas)
+        # Lay out once. Left on, the engine would draw everything twice for each format.
+        canvas.get_layout_engine().execute(canvas)  # type: ignore[union-attr]
+        canvas.set_layout_engine(None)
+        for axis in canvas.axes:  # the solver's last digits vary from run to run
+            left, bottom, width, height = (round(v, 4) for v in axis.get_position(True).bounds)
+            axis.set_position((left, bottom, width, height))
+        png, pdf = io.BytesIO(), io.BytesIO()
+        canvas.savefig(png, format="png", pil_kwargs={"compress_level": 4})
+        canvas.savefig(pdf, format="pdf", metadata={"CreationDate": None})
+    return {"png": png.getvalue(), "pdf": pdf.getvalue()}
+
+
+WIDTH = 6.5  # inches
+MOST_ROWS = 60
+CROWD = 200  # points
+TURNS = 8
+
+
+def short(text: str, most: int = 44) -> str:
+    return text if len(text) <= most else f"{text[: most // 2]}…{text[1 - most // 2 :]}"
+
+
+def axis_title(column: str) -> str:
+    return short(label(column)) + (" (%)" if column in ERRORS else "")
+
+
+def dots(points: int) -> dict[str, Any]:
+    """Marker options that keep few points visible and many readable."""
+    size, alpha = (16, 0.8) if points <= CROWD else (5, 0.6) if points <= 3000 else (2, 0.4)
+    return {"s": size, "alpha": alpha, "linewidths": 0, "rasterized": points > 3000}
+
+
+def grid(figure: Any, panels: int, columns: int, **options: Any) -> list[Any]:
+    axes = list(
+        figure.subplots(math.ceil(panels / columns), columns, squeeze=False, **options).flat
+    )
+    for spare in axes[panels:]:
+        spare.remove()
+    for axis in axes[:panels]:
+        axis.locator_params(nbins=4)
+    return axes[:panels]
+
+
+def legend(figure: Any, handles: Mapping[str, Any]) -> None:
+    names = [f" {short(name)}" for name in handles]  # matplotlib hides names that start with _
+    columns = max(1, min(len(names), int(figure.get_figwidth() * 18 / (6 + max(map(len, names))))))
+    figure.legend(
+        handles.values(),
+        names,
+        loc="outside upper center",
+        ncols=columns,
+        handletextpad=0.2,
+        columnspacing=1,
+    )
+
+
+def ranges(axis: Any, names: Sequence[str], series: Mapping[str, pd.DataFrame]) -> dict[str, Any]:
+    """One row a name: a dot at `value` on a line from `ci_low` to `ci_high`, for each series."""
+    handles = {}
+    for index, (title, frame) in enumerate(series.items()):
+        frame = frame.reindex(names)
+        y = np.arange(len(names)) + 0.34 * (index - (len(series) - 1) / 2)
+        axis.hlines(y, frame["ci_low"], frame["ci_high"], color=COLORS[index], linewidth=1)
+        (handles[title],) = axis.plot(
+            frame["value"], y, MARKERS[index], color=COLORS[index], ms=3.5
+        )
+    axis.set_yticks(range(len(names)), [short(label(name)) for name in names])
+    axis.set_ylim(len(names) - 0.4, -0.6)
+    axis.tick_params(axis="y", left=False)
+    axis.grid(axis="y")
+    return handles
+
+
+def taus(name: str, caption: str, series: Mapping[str, pd.DataFrame], x_title: str) -> Figure:
+    """Total tau with its interval for each measure, in one or two settings."""
+    values = pd.concat([frame["value"] for frame in series.values()], axis=1)
+    names = list(values.dropna(how="all").index)
+    if len(names) > MOST_ROWS:
+        caption = f"The first {MOST_ROWS} of {len(names)} measures. {caption}"
+        names = names[:MOST_ROWS]
+
+    def draw(figure: Any) -> None:
+        axis = figure.subplots()
+        axis.axvline(0, color=GREY, linewidth=0.6)
+        handles = ranges(axis, names, series)
+        axis.set(xlim=(-1.03, 1.03), xlabel=x_title, xticks=[-1, -0.5, 0, 0.5, 1])
+        if len(series) > 1:
+            legend(figure, handles)
+
+    row = 0.135 if len(series) == 1 else 0.165
+    return Figure(name, caption, draw, (WIDTH, 0.6 + 0.2 * len(series) + row * len(names)))
+
+
+@dataclass(frozen=True)
+class Panel:
+    models: ResultsTable
+    measure: str
+    title: str = ""
+
+
+def drawable(models: ResultsTable, measure: str) -> bool:
+    return models.has(measure) and bool(np.isfinite(models[measure] + models[models.target]).any())
+
+
+def _styles(levels: Sequence[str]) -> dict[str, dict[str, Any]]:
+    if len(levels) <= len(COLORS):
+        return {level: {"color": COLORS[i], "marker": MARKERS[i]} for i, level in enumerate(levels)}
+    from matplotlib import colormaps
+
+    shades = colormaps["viridis"](np.linspace(0, 0.95, len(levels)))
+    return {level: {"color": shade} for level, shade in zip(levels, shades, strict=True)}
+
+
+def scatter(
+    name: str, caption: str, panels: Sequence[Panel], color: pd.Series | None, columns: int = 3
+) -> Figure:
+    """The target against a measure in each panel. `color` holds a level for each table row."""
+    columns = min(columns, len(panels))
+    shown = pd.Index(np.unique(np.concatenate([panel.models.table.index for panel in panels])))
+    color = pd.Series("", shown) if color is None else color
+    # Styles come from all levels, so that a level looks the same in every figure.
+    present = set(color[shown])
+    styles = {key: style for key, style in _styles(ordered(color)).items() if key in present}
+
+    def draw(figure: Any) -> None:
+        handles = {}
+        axes = grid(figure, len(panels), columns, sharey=True)
+        for place, (axis, panel) in enumerate(zip(axes, panels, strict=True)):
+            models, x_title = panel.models, short(label(panel.measure), 32)
+            x, y = models[panel.measure], models[models.target]
+            value = fixed(tau(x, y, models.settings.tau)).replace("-", "−")
+            numbers = f"τ = {value}, n = {(~np.isnan(x)).sum():,}"
+            finite = x[np.isfinite(x)]
+            if len(finite) and finite.min() > 0 and finite.max() > 300 * finite.min():
+                x, x_title = np.log10(x), f"log₁₀ {x_title}"
+            level = color[models.table.index].to_numpy()
+            # In a crowd the levels take turns, or the last would hide the others.
+            turns = TURNS if len(x) > CROWD and 1 < len(styles) <= len(COLORS) else 1
+            turn_of = np.random.default_rng(0).integers(turns, size=len(x))
+            for turn, (key, style) in itertools.product(range(turns), styles.items()):
+                chosen = (level == key) & (turn_of == turn)
+                handles[key] = axis.scatter(x[chosen], y[chosen], **style, **dots(len(shown)))
+            axis.set_xlabel(x_title)
+            axis.set_title(f"{panel.title}: {numbers}" if panel.title else numbers)
+            if place % columns == 0:
+                axis.set_ylabel(axis_title(models.target))
+        if len(styles) > 1:
+            some = list(handles)[:: math.ceil(len(handles) / len(COLORS))]
+            prefix = f"{short(str(color.name), 20)} = " if color.name else ""
+            legend(figure, {f"{prefix}{key or 'n/a'}": handles[key] for key in some})
+            for handle in figure.legends[0].legend_handles:
+                handle.set(sizes=[16], alpha=0.9)
+
+    width = WIDTH if columns > 1 else 0.6 * WIDTH
+    return Figure(name, caption, draw, (width, 0.4 + 2.0 * math.ceil(len(panels) / columns)))

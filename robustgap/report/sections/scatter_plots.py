@@ -1,0 +1,155 @@
+"""Scatter plots: any measure on the page, and the paper's own for print."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from robustgap.analysis.columns import label, require
+from robustgap.analysis.results_table import ResultsTable, Unsupported
+from robustgap.analysis.stats.kendall import tau
+from robustgap.report import plots
+from robustgap.report.blocks import Block, Explorer, Figure, fixed
+from robustgap.report.findings import Findings, robust_condition
+from robustgap.report.plots import GREY, Panel, drawable
+
+_NORMS = ("log_prod_of_spec", "log_prod_of_fro")
+_SHARPNESS = ("estimated_sharpness", "estimated_inv_sharpness")
+
+
+def color_factor(models: ResultsTable) -> str | None:
+    if models.settings.color_by and models.factors:
+        return require(models.settings.color_by, models.factors, "color_by must be a factor")
+    return "method" if "method" in models.varied else next(iter(models.varied), None)
+
+
+def _colors(models: ResultsTable) -> pd.Series | None:
+    factor = color_factor(models)
+    return models.levels[factor] if factor else None
+
+
+def _robustness(models: ResultsTable) -> pd.Series:
+    inside = models.table.index.isin(models.robust().table.index)
+    unknown = np.isnan(models[models.settings.baseline or ""])
+    words = np.select([inside, unknown], [robust_condition(models), "unknown"], "not robust")
+    return pd.Series(words, models.table.index)
+
+
+def explorer(findings: Findings) -> Iterator[Block]:
+    models = findings.models
+    x = {label(m): list(models[m]) for m in findings.order if drawable(models, m)}
+    if not x:
+        raise Unsupported(f"No model has both a measure and {models.target} to plot.")
+    settings = models.settings
+    targets = [models.target, settings.second_target, settings.control, "gap_autoattack"]
+    y = {target: list(models[target]) for target in targets if target and models.has(target)}
+    factors = dict.fromkeys(filter(None, [color_factor(models), *models.varied]))
+    if models.levels["seed"].nunique() > 1:
+        factors["seed"] = None
+    colors = {factor: list(models.levels[factor]) for factor in factors}
+    with suppress(Unsupported):
+        colors["robust or not"] = list(_robustness(models))
+    names = [
+        " ".join([row["run_id"], *(f"{key}={row[key]}" for key in factors if row[key])])
+        for row in models.levels.to_dict("records")
+    ]
+    caption = "One point a model. Point at one for its run; click a level to hide it."
+    yield Explorer(f"{caption} {findings.facts(models, tau=False)}", x, y, colors, names)
+
+
+def strongest(findings: Findings) -> Iterator[Block]:
+    models, asked = findings.models, findings.models.settings.scatter
+    if asked and models.measures:
+        chosen = [require(name, models.measures, "scatter takes measures") for name in asked]
+    else:
+        chosen = findings.order[:6]
+    if panels := [Panel(models, measure) for measure in chosen if drawable(models, measure)]:
+        which = "the chosen" if asked else "the strongest"
+        caption = f"The target, {models.target}, against {which} measures. {findings.facts(models)}"
+        yield plots.scatter("scatter", caption, panels, _colors(models))
+
+
+def among_robust(findings: Findings) -> Iterator[Block]:
+    models = findings.models
+    if not models.has(models.settings.baseline) or len(robust := models.robust()) == len(models):
+        return
+    rise = findings.total(robust)["value"].abs() - findings.total(models)["value"].abs()
+    chosen = [measure for measure in rise[rise > 0].nlargest(3).index if drawable(robust, measure)]
+    if chosen:
+        caption = "The measures whose absolute τ rises most when only robust models are kept."
+        panels = [Panel(robust, measure) for measure in chosen]
+        caption += f" {findings.facts(robust)}"
+        yield plots.scatter("scatter_robust", caption, panels, _colors(models))
+
+
+def separation(findings: Findings) -> Iterator[Block]:
+    models, measure = findings.models, "pacbayes_flat_pgd"
+    if drawable(models, measure) and models.has(models.settings.baseline):
+        caption = f"{label(measure)} in robust models and in the rest. {findings.facts(models)}"
+        yield plots.scatter("robust_or_not", caption, [Panel(models, measure)], _robustness(models))
+
+
+def norms(findings: Findings) -> Iterator[Block]:
+    models = findings.models
+    panels = [Panel(models, measure) for measure in _NORMS if drawable(models, measure)]
+    if not panels or "model" not in models.varied:
+        raise Unsupported(
+            f"Norms by architecture need {' or '.join(_NORMS)}, and two levels of the factor model."
+        )
+    caption = (
+        "Norm measures by architecture. A product over layers depends on their number and size, "
+        f"so compare models of one architecture. {findings.facts(models)}"
+    )
+    yield plots.scatter("norms_by_model", caption, panels, models.levels["model"])
+
+
+def sharpness(findings: Findings) -> Iterator[Block]:
+    models = findings.models
+    baseline, threshold = models.settings.baseline or "", models.settings.sharpness_threshold
+    rule = f"{label(baseline) or 'a baseline'} < {threshold:g}"
+    panels = []
+    if models.has(baseline) and "early_stop" in models.factors:
+        models = models.rows(models[baseline] < threshold)
+        stop = models.levels["early_stop"]
+        for measure in _SHARPNESS:
+            for level in sorted(set(stop), reverse=True):
+                part = models.rows((stop == level).to_numpy())
+                if drawable(part, measure):
+                    panels.append(Panel(part, measure, f"early_stop = {level}"))
+    if not panels or "early_stop" not in models.varied:
+        raise Unsupported(
+            f"Sharpness with and without early stopping needs {' or '.join(_SHARPNESS)}, and "
+            f"models with {rule} at both levels of the factor early_stop."
+        )
+    caption = f"Sharpness with and without early stopping, among models with {rule}."
+    caption += f" {findings.facts(models)}"
+    yield plots.scatter("sharpness_by_early_stop", caption, panels, _colors(findings.models), 2)
+
+
+def autoattack(findings: Findings) -> Iterator[Block]:
+    models = findings.rows
+    if not models.has("gap") or not drawable(models.about("gap"), "gap_autoattack"):
+        raise Unsupported("No model has gap_autoattack, so PGD's gap cannot be checked against it.")
+    models = models.rows(np.isfinite(models["gap"] + models["gap_autoattack"]))
+    x, y = models["gap"], models["gap_autoattack"]
+    shaded = models.has("test_robust_acc") and not np.isnan(models["test_robust_acc"]).any()
+
+    def draw(figure: Any) -> None:
+        axis = figure.subplots()
+        axis.axline((x.mean(), x.mean()), slope=1, color=GREY, linewidth=0.6, zorder=0)
+        color = models["test_robust_acc"] if shaded else None
+        points = axis.scatter(x, y, c=color, **plots.dots(len(x)))
+        axis.set(xlabel="gap under PGD (%)", ylabel="gap under AutoAttack (%)")
+        if shaded:
+            figure.colorbar(points, label=plots.axis_title("test_robust_acc")).solids.set(alpha=1)
+
+    sample = findings.study.samples.get("gap_autoattack") if findings.study else None
+    caption = (
+        f"The gap under AutoAttack against the gap under PGD: τ = "
+        f"{fixed(tau(x, y, models.settings.tau))}. The line is equality. "
+        + (f"AutoAttack's gap is on {sample} examples. " if sample else "")
+        + findings.facts(models)
+    )
+    yield Figure("autoattack", caption, draw, (3.9, 2.9))

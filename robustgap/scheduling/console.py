@@ -1,0 +1,214 @@
+"""What a person sees of running work: bars on a terminal, lines in a log."""
+
+import math
+import shlex
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    TextColumn,
+    TimeRemainingColumn,
+)
+
+from robustgap.config.plan import Plan, Task, describe
+from robustgap.formatting import plural
+from robustgap.scheduling.run_status import job_failure
+from robustgap.scheduling.slurm.job_queue import Queue
+from robustgap.store import values
+from robustgap.store.run import STATES, Run, RunStatus
+
+
+def progress_bars() -> Progress:
+    """Progress bars that show nothing unless the output is a terminal."""
+    return Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(20),
+        MofNCompleteColumn(),
+        TimeRemainingColumn(),
+        TextColumn("{task.fields[note]}", markup=False),
+        disable=not sys.stdout.isatty(),
+        transient=True,
+        refresh_per_second=4,
+        speed_estimate_period=3600,
+    )
+
+
+@contextmanager
+def epoch_progress(total: int, done: int) -> Iterator[Callable[[dict[str, float]], None]]:
+    """Yield a function that shows each epoch's row of the history."""
+    if 0 < done < total:
+        print(f"Resuming after epoch {done}.", flush=True)
+    if not sys.stdout.isatty():
+        yield lambda row: print(epoch_line(row, total), flush=True)
+        return
+    with progress_bars() as progress:
+        bar = progress.add_task("epoch", total=total, completed=done, note="")
+        yield lambda row: progress.update(bar, completed=row["epoch"], note=epoch_note(row))
+
+
+def epoch_line(row: dict[str, float], total: int) -> str:
+    return f"epoch {row['epoch']}/{total}  {epoch_note(row)}  {row['seconds']:.1f} s"
+
+
+def epoch_note(row: dict[str, float]) -> str:
+    note = f"loss {row['train_loss']:.3f}"
+    if math.isnan(row["val_error"]):
+        return note
+    return f"{note}  val error {row['val_error']:.1f}%, robust {row['val_robust_error']:.1f}%"
+
+
+def run_summary(run: Run, task: Task) -> str:
+    """How the training ended, and the stored values of each checkpoint."""
+    result = run.result()
+    assert result is not None
+    if result.status == "diverged":
+        return f"Diverged: {result.divergence}. Try a lower lr."
+    lines = [f"Flagged: {', '.join(result.flags)}."] if result.flags else []
+    for checkpoint in task.checkpoints:
+        lines.append(
+            f"Checkpoint {checkpoint} (epoch {result.epoch_of(checkpoint)}); "
+            f"errors and gap in percent; {task.measuring.attack}:"
+        )
+        lines.append(value_lines(values.load_all(run.measures(checkpoint), task.measuring)))
+    return "\n".join(lines)
+
+
+def computed_line(count: int) -> str:
+    return f"Computed {plural(count, 'measure')}." if count else "Nothing to compute."
+
+
+def value_lines(found: values.Values) -> str:
+    width = max(map(len, found), default=0)
+    lines = []
+    for name, value in found.items():
+        spread = "" if value.stderr is None else f"± {value.stderr:.2g}"
+        notes = [f"n={value.n}" if value.n else "", *value.flags, value.reason or ""]
+        line = f"  {name:<{width}} {value.value:>10.5g} {spread:<10} "
+        lines.append((line + ", ".join(filter(None, notes))).rstrip())
+    return "\n".join(lines)
+
+
+SHOWN = 5  # runs listed under one cause
+WAITS = {"JobHeldUser": "held", "InJob": "their turn in a running job"}
+
+
+def state_counts(statuses: Sequence[RunStatus]) -> dict[str, int]:
+    found = Counter(status.state for status in statuses)
+    return {state: found[state] for state in STATES}
+
+
+def tally(statuses: Sequence[RunStatus]) -> str:
+    shown = {state: n for state, n in state_counts(statuses).items() if n or state == "done"}
+    return ", ".join(f"{n:,} {state.replace('todo', 'to do')}" for state, n in shown.items())
+
+
+def headline(plan: Plan, statuses: Sequence[RunStatus]) -> str:
+    trained = sum(s.state == "todo" and s.stage == "measure" for s in statuses)
+    note = f" Trained already, with only measures to do: {trained:,}." if trained else ""
+    return (
+        f"Study {plan.name}: {plural(len(plan.tasks), 'training')}, "
+        f"{plural(len(plan.cells), 'model')}. Runs: {tally(statuses)}.{note}"
+    )
+
+
+def status_line(status: RunStatus) -> str:
+    where = "measuring" if status.stage == "measure" else ""
+    if status.stage == "train" or status.state == "diverged":
+        where = f"epoch {status.epoch}/{status.epochs or '?'}"
+    job = f"job {status.job}" if status.job else ""
+    return "  ".join(filter(None, [status.id, describe(status.labels), where, job]))
+
+
+def detail_lines(statuses: Sequence[RunStatus], queue: Queue) -> Iterator[str]:
+    by_state = defaultdict(list)
+    for status in statuses:
+        by_state[status.state].append(status)
+    for state in "running", "diverged":
+        if by_state[state]:
+            yield f"{state.capitalize()}:"
+            yield from (f"  {status_line(status)}" for status in by_state[state])
+    for (stage, cause), n in Counter((s.stage, s.cause) for s in by_state["queued"]).items():
+        yield f"Queued to {stage}: {n:,}" + (f" ({WAITS.get(cause, cause)})" if cause else "")
+    yield from failure_lines(statuses)
+    yield from damaged_lines(statuses)
+    if by_state["unknown"]:
+        yield f"Unknown: {len(by_state['unknown']):,}, since SLURM cannot be asked: {queue.error}."
+
+
+def failure_lines(statuses: Sequence[RunStatus]) -> Iterator[str]:
+    by_cause = defaultdict(list)
+    for status in statuses:
+        if status.state == "failed":
+            by_cause[status.cause].append(status)
+    for cause, group in sorted(by_cause.items(), key=lambda item: -len(item[1])):
+        yield f"Failed ({len(group):,}): {cause}"
+        for status in group[:SHOWN]:
+            yield f"  {status_line(status)}\n    log: {status.log}"
+        if len(group) > SHOWN:
+            yield f"  and {len(group) - SHOWN:,} more, which json=true lists"
+
+
+def damaged_lines(statuses: Sequence[RunStatus]) -> list[str]:
+    return [f"Run {s.id} is left out: {s.cause}" for s in statuses if s.state == "damaged"]
+
+
+def stray_jobs(plan: Plan, queue: Queue) -> list[str]:
+    """The study's live jobs that hold no run of its present grid."""
+    ids = {task.id for task in plan.tasks}
+    return [
+        job.id
+        for job in queue.of_study(plan.name)
+        if job.live and job.array.stage != "report" and ids.isdisjoint(job.array.packs[job.index])
+    ]
+
+
+def stray_job_lines(plan: Plan, queue: Queue) -> Iterator[str]:
+    if count := len(stray_jobs(plan, queue)):
+        yield (
+            f"This study has {plural(count, 'job')} in the queue for runs outside this grid. "
+            "cancel=true ends all of the study's jobs."
+        )
+
+
+def report_status(name: str, out: Path, queue: Queue) -> dict[str, Any]:
+    """The report on disk, and the job that is to write it or failed to."""
+    page = out / "reports" / name / "index.html"
+    found: dict[str, Any] = {"path": str(page) if page.exists() else None}
+    found |= {"state": "written" if page.exists() else "todo", "job": None, "log": None}
+    jobs = [job for job in queue.of_study(name) if job.array.stage == "report"]
+    if jobs:
+        job = jobs[-1]
+        found |= {"job": job.id, "log": str(job.log(out))}
+        if job.live:
+            found["state"] = "queued"
+        elif not (page.exists() and page.stat().st_mtime >= job.array.time):
+            if queue.error and not job.array.cancelled:
+                found["state"] = "unknown"
+            elif job_failure(job, out):
+                found["state"] = "failed"
+            elif page.exists():
+                found["state"] = "stale"
+    return found
+
+
+def report_line(found: dict[str, Any]) -> str:
+    return "Report: " + {
+        "written": "{path}",
+        "todo": "not written yet",
+        "stale": "{path} is older than the last submission",
+        "queued": "job {job} will write it",
+        "unknown": "job {job} was to write it",
+        "failed": "job {job} failed; its log is {log}",
+    }[found["state"]].format(**found)
+
+
+def status_command(name: str, out: Path) -> str:
+    words = ["robustgap", "status", f"name={name}"]
+    return shlex.join(words if out == Path("outputs").absolute() else [*words, f"out={out}"])

@@ -1,0 +1,130 @@
+"""The one place that decides a run's state, from its folder and from SLURM's queue."""
+
+import os
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from robustgap.config.plan import Task
+from robustgap.errors import Refusal
+from robustgap.scheduling.slurm.job_queue import Job, Queue, read_queue
+from robustgap.store import values
+from robustgap.store.run import Run, RunStatus
+
+NO_JOBS = Queue([])
+# SLURM soon forgets how a job ended, but its messages stay in the job's log.
+ENDINGS = {
+    r"OUT_OF_MEMORY|oom[-_]kill": "Its job ran out of memory. Raise cluster.mem.",
+    r"TIMEOUT|DUE TO TIME LIMIT": "Its job reached the time limit and was not requeued.",
+    r"NODE_FAIL|DUE TO NODE FAILURE": "Its job's node failed.",
+    r"PREEMPTED|DUE TO PREEMPTION": "Its job was pre-empted, and the site did not requeue it.",
+}
+CANCELLED = r"CANCELLED AT \S+ (\*\*\*|DUE to SIGNAL Terminated)"  # the second from SLURM 25.05
+
+
+def run_status(run: Run, task: Task | None, queue: Queue = NO_JOBS) -> RunStatus:
+    """`task` is None for a run that no study lists, so that its measures are not known."""
+    status = RunStatus(run.id, task.labels if task else {}, "todo")
+    try:
+        recipe, labels = run.recipe() if run.record() else (None, {})
+        if task:
+            recipe, labels = task.recipe, task.labels
+        status = replace(status, labels=labels, epochs=recipe.epochs if recipe else None)
+        result, history = run.result(), run.history()
+        if result is None:
+            return _unfinished(replace(status, stage="train", epoch=len(history)), run, queue)
+        run.started()  # refuses a run that has lost its run.json
+        status = replace(status, epoch=result.epochs, flags=result.flags)
+        if result.status == "diverged":
+            return replace(status, state="diverged", cause=result.divergence)
+        if task:
+            status = replace(status, unmeasured=_count_unmeasured(run, task))
+            pending = bool(status.unmeasured)
+        else:
+            pending = bool(run.failure() or run.busy() or queue.live(run.id, "measure"))
+        if pending:
+            return _unfinished(replace(status, stage="measure"), run, queue)
+        return replace(status, state="done")
+    except (Refusal, OSError) as error:
+        return RunStatus(run.id, status.labels, "damaged", epochs=status.epochs, cause=str(error))
+
+
+def run_statuses(tasks: Sequence[Task], out: Path, queue: Queue | None = None) -> list[RunStatus]:
+    """Without a `queue`, SLURM is asked, if any job was ever submitted from `out`."""
+    queue = queue or read_queue(out, seconds=10)
+    return [run_status(Run.at(out, task.id), task, queue) for task in tasks]
+
+
+def undamaged_status(run: Run, task: Task) -> RunStatus:
+    """For a process that is about to work on the run. A damaged run is refused."""
+    status = run_status(run, task)
+    if status.state == "damaged":
+        raise Refusal(status.cause)
+    return status
+
+
+def _count_unmeasured(run: Run, task: Task) -> int:
+    count = 0
+    for folder in map(run.measures, task.checkpoints):
+        missing = values.missing(folder, task.measuring)
+        count += len(missing)
+        for name in (name for name in task.measuring.measures if name not in missing):
+            values.load(folder, task.measuring, name)  # refuses a damaged file
+    return count
+
+
+def _unfinished(status: RunStatus, run: Run, queue: Queue) -> RunStatus:
+    assert status.stage is not None
+    jobs = queue.live(run.id, status.stage) or queue.of_run(run.id, status.stage)
+    job, out = jobs[-1] if jobs else None, run.folder.parents[1]
+    if job:
+        status = replace(status, job=job.id, log=str(job.log(out)))
+    now: Callable[..., RunStatus] = partial(replace, status)
+    if run.busy():
+        return now(state="running")
+    failure = run.failure(since=job.array.time if job else 0) or {}
+    if job and queue.error and not job.array.cancelled:
+        return now(state="unknown", cause=failure.get("cause"))
+    if failure:
+        return now(state="failed", cause=failure.get("cause"), log=failure.get("log"))
+    if job is None:
+        return status
+    if job.entry and job.entry.live:
+        if job.entry.state != "RUNNING":
+            reason = None if job.entry.reason == "None" else job.entry.reason
+            return now(state="queued", cause=reason)
+        alone = len(job.array.packs[job.index]) == 1
+        return now(state="running") if alone else now(state="queued", cause="InJob")
+    cause = job_failure(job, out)
+    return now(state="failed" if cause else "todo", cause=cause)
+
+
+def job_failure(job: Job, out: Path) -> str | None:
+    """Why a job ended without finishing or recording a cause. None if it did not fail."""
+    state = job.entry.state if job.entry else ""
+    if job.array.cancelled or state in ("CANCELLED", "COMPLETED"):
+        return None
+    said = _last_allocation(job.log(out))
+    for pattern, cause in ENDINGS.items():
+        if re.search(pattern, f"{state}\n{said}"):
+            return cause
+    if said is None:
+        # Once SLURM has forgotten a job, nothing else tells the two causes apart.
+        other = "" if state else " It may also have been cancelled with scancel before it started."
+        return f"Its job wrote no log. Can the nodes write to `out`?{other}"
+    if not state and re.search(f"{CANCELLED}|Job completed successfully", said):
+        return None
+    if "task 0: Killed" in said:
+        return "Its job was killed, perhaps for memory."
+    return "Its job ended early. The log may say why."
+
+
+def _last_allocation(log: Path) -> str | None:
+    try:
+        with log.open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - 2**16))
+            return file.read().decode(errors="replace").rpartition("Starting with JobEnv")[2]
+    except OSError:
+        return None

@@ -1,0 +1,108 @@
+"""A copy of the code at submission, so that an edit or an upgrade changes no queued job."""
+
+import dataclasses
+import os
+import shutil
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
+from itertools import islice
+from pathlib import Path
+
+from robustgap.config.component import add_import_paths
+from robustgap.config.conf_files import CONF_DIR, PACKAGE_DIR
+from robustgap.config.plan import Task
+from robustgap.config.runtime import Runtime
+from robustgap.errors import Refusal
+from robustgap.store.provenance import COMMIT_FILE, provenance
+
+SMALL_BYTES = 2**18  # a larger file that is not Python, such as weights, is linked
+MOST_ENTRIES = 10_000  # in one plug-in folder
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    root: Path  # holds the package, and goes first on a job's PYTHONPATH
+    copies: dict[str, str]  # of the plug-in folders, by their real paths
+
+    def enter(self, runtime: Runtime) -> Runtime:
+        """Make this process, and those that it starts, import plug-ins from the copies."""
+
+        def swapped(folders: Sequence[str]) -> list[str]:
+            return [self.copies.get(os.path.realpath(folder), folder) for folder in folders]
+
+        sys.path[:] = swapped(sys.path)
+        # An editable install may find its package by a hook, and be on no path.
+        folders = dict.fromkeys([*swapped(runtime.import_paths), *self.copies.values()])
+        return dataclasses.replace(runtime, import_paths=tuple(folders))
+
+
+def take_snapshot(root: Path, tasks: Sequence[Task], runtime: Runtime) -> Snapshot:
+    plugins = _plugin_files(tasks, runtime)
+    folders = [*map(Path, runtime.import_paths), *plugins.values()] if plugins else []
+    listed = {
+        folder: list(islice(_entries(folder, runtime.out.resolve(), list(plugins)), MOST_ENTRIES))
+        for folder in dict.fromkeys(folder.resolve() for folder in folders if folder.is_dir())
+    }
+    for folder in (folder for folder, entries in listed.items() if len(entries) == MOST_ENTRIES):
+        raise Refusal(
+            f"Jobs run a copy of your plug-in folders, and {folder} has {MOST_ENTRIES:,} files or "
+            "more. Keep the plug-ins in a smaller folder, and submit from a smaller one too."
+        )
+    # Contents only: an installed package may be read-only, and its copy is added to.
+    for source, place in (PACKAGE_DIR, root / "robustgap"), (CONF_DIR, root / "robustgap/conf"):
+        for path in source.rglob("*"):
+            if path.is_file() and path.suffix != ".pyc":
+                (place / path.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(path, place / path.relative_to(source))
+    (root / "robustgap" / COMMIT_FILE).write_text(provenance()["commit"] or "")
+    copies = {}
+    for number, (folder, entries) in enumerate(listed.items()):
+        copy = root / f"plug-ins-{number}"
+        copies[str(folder)] = str(copy)
+        copy.mkdir()
+        for path, copied in entries:
+            target = copy / path.relative_to(folder)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(path, target) if copied else target.symlink_to(path)
+    return Snapshot(root, copies)
+
+
+def _plugin_files(tasks: Sequence[Task], runtime: Runtime) -> dict[Path, Path]:
+    """Where each plug-in's module lies, without its suffix, and the folder that it is found in."""
+    add_import_paths(runtime.import_paths)
+    found = {}
+    for target in {part.target for task in tasks for part in task.components if not part.built_in}:
+        names = target.split(".")[:-1]
+        spec = find_spec(names[0])
+        for place in (spec.submodule_search_locations or [spec.origin or ""]) if spec else ():
+            folder = Path(place).parent.resolve()
+            if folder.name not in ("site-packages", "dist-packages") and os.path.exists(place):
+                found[folder.joinpath(*names)] = folder
+    return found
+
+
+def _entries(folder: Path, out: Path, plugins: list[Path]) -> Iterator[tuple[Path, bool]]:
+    """Each file or folder, and whether to copy it. The rest is linked, so that it is found too."""
+    for path in folder.iterdir():
+        if path.name == "__pycache__" or path.resolve() == out:
+            continue
+        if path.is_file() and os.access(path, os.R_OK) and not path.name.startswith("."):
+            yield path, path.suffix == ".py" or path.stat().st_size <= SMALL_BYTES
+        elif any(file.is_relative_to(path) for file in plugins) or _is_package(path):
+            yield from _entries(path, out, plugins)
+        else:
+            yield path, False
+
+
+def _is_package(path: Path) -> bool:
+    """Two levels are enough to tell, and listing a folder of images to its end takes minutes."""
+    if (
+        not path.name.isidentifier()
+        or not os.access(path, os.R_OK)
+        or path.resolve() == PACKAGE_DIR
+    ):
+        return False
+    code = path.is_dir() and (any(path.glob("*.py")) or any(path.glob("*/*.py")))
+    return code and not (path / "pyvenv.cfg").exists() and not (path / "conda-meta").exists()

@@ -1,0 +1,138 @@
+"""What was submitted, by every study under one `out`, and what the queue says of it.
+
+An array is recorded before it is sent and is found in the queue by its unique name. So no job is
+lost to a submitter that dies, a grid that changes, or a job id that SLURM uses again.
+"""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from robustgap.config.identity import fingerprint
+from robustgap.config.plan import Task
+from robustgap.scheduling.slurm import commands
+from robustgap.scheduling.slurm.commands import Entry
+from robustgap.store.files import damaged, write_json
+from robustgap.store.run import FORMAT, read_versioned
+from robustgap.store.serialization import from_record, to_record
+from robustgap.store.studies import study_folder
+
+
+@dataclass(frozen=True)
+class SubmittedArray:
+    """One call of sbatch."""
+
+    study: str
+    key: str  # unique, and the name of the folder that holds its logs
+    stage: str  # train, measure or report
+    packs: tuple[tuple[str, ...], ...]  # the runs of each job
+    gives: dict[str, tuple[str, ...]]  # digests of what it stores: by run, or under "report"
+    user: int
+    time: float
+    id: str | None = None  # None until SLURM has answered
+    cancelled: bool = False
+    cluster: str | None = None  # from SLURM_CLUSTERS; None for the submitting machine's own
+
+    @property
+    def name(self) -> str:
+        return f"{self.stage}-{self.study}-{self.key.rpartition('-')[2]}"
+
+    def folder(self, out: Path) -> Path:
+        return study_folder(out, self.study) / "jobs" / self.key
+
+    def save(self, out: Path) -> None:
+        write_json(self.folder(out) / "array.json", {"format": FORMAT, "array": to_record(self)})
+
+
+@dataclass(frozen=True)
+class Job:
+    array: SubmittedArray
+    index: int
+    entry: Entry | None  # None once SLURM has forgotten it
+
+    @property
+    def live(self) -> bool:
+        return self.entry is not None and self.entry.live
+
+    @property
+    def array_id(self) -> str:
+        return self.entry.array_id if self.entry else self.array.id or "?"
+
+    @property
+    def id(self) -> str:
+        return job_id(self.array_id, self.index, len(self.array.packs))
+
+    def log(self, out: Path) -> Path:
+        return self.array.folder(out) / f"{self.id}_0_log.out"
+
+
+class Queue:
+    """Recorded jobs, oldest first, as one call of squeue found them."""
+
+    def __init__(
+        self,
+        arrays: Sequence[SubmittedArray],
+        entries: Sequence[Entry] = (),
+        error: str | None = None,
+    ) -> None:
+        self.error = error  # why the scheduler could not be asked
+        self.own_total = sum(entry.live and entry.user == os.getuid() for entry in entries)
+        found = {(entry.name, entry.index): entry for entry in entries}
+        self.jobs = [
+            Job(array, index, found.get((array.name, index)))
+            for array in arrays
+            for index in range(len(array.packs))
+            if array.id or error or (array.name, index) in found  # otherwise SLURM never took it
+        ]
+        self._by_run = defaultdict(list)
+        for job in self.jobs:
+            for run_id in job.array.packs[job.index]:
+                self._by_run[run_id, job.array.stage].append(job)
+
+    def of_run(self, run_id: str, stage: str) -> list[Job]:
+        return self._by_run.get((run_id, stage), [])
+
+    def live(self, run_id: str, stage: str) -> list[Job]:
+        return [job for job in self.of_run(run_id, stage) if job.live]
+
+    def of_study(self, study: str) -> list[Job]:
+        return [job for job in self.jobs if job.array.study == study]
+
+
+def read_queue(out: Path, *, always_ask: bool = False, seconds: float = 30) -> Queue:
+    """Call this before reading run folders: a job that is gone has then stored all it will."""
+    arrays = sorted(_recorded(out), key=lambda array: array.time)
+    if not (arrays or always_ask):
+        return Queue([])
+    users, clusters = {os.getuid(), *(a.user for a in arrays)}, {a.cluster for a in arrays if a.id}
+    clusters |= {commands.chosen_cluster()} if always_ask else {a.cluster for a in arrays}
+    try:
+        return Queue(arrays, [e for one in clusters for e in commands.squeue(users, seconds, one)])
+    except commands.Unreachable as error:
+        return Queue(arrays, error=str(error))
+
+
+def has_submitted(out: Path, study: str) -> bool:
+    return any(study_folder(out, study).glob("jobs/*/array.json"))
+
+
+def job_id(array_id: str, index: int, size: int) -> str:
+    # Submitit sends a single job as a plain one.
+    return array_id if size == 1 else f"{array_id}_{index}"
+
+
+def measure_digests(task: Task) -> tuple[str, ...]:
+    """What a measure job for this task gives."""
+    digest = fingerprint(sorted(map(task.measuring.key, task.measuring.measures)))
+    return tuple(f"{checkpoint}.{digest}" for checkpoint in task.checkpoints)
+
+
+def _recorded(out: Path) -> Iterable[SubmittedArray]:
+    for path in out.glob("studies/*/jobs/*/array.json"):
+        if record := read_versioned(path):
+            try:
+                yield from_record(SubmittedArray, record["array"])
+            except (KeyError, TypeError, ValueError) as error:
+                raise damaged(path, repr(error)) from None

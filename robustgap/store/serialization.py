@@ -1,0 +1,43 @@
+"""Frozen dataclasses to JSON and back. Reading imports nothing that the JSON names."""
+
+import dataclasses
+import types
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar, Union, get_args, get_origin, get_type_hints
+
+T = TypeVar("T")
+
+
+def to_record(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        return {f.name: to_record(getattr(value, f.name)) for f in dataclasses.fields(value)}
+    if isinstance(value, dict):
+        return {key: to_record(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [to_record(item) for item in value]
+    return str(value) if isinstance(value, Path) else value
+
+
+def from_record(kind: type[T], record: Any) -> T:
+    """Raises TypeError if the record has another shape."""
+    return _convert(kind, record)
+
+
+_hints = cache(get_type_hints)
+
+
+def _convert(kind: Any, value: Any) -> Any:
+    if value is None or type(value) is kind:
+        return value
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin in (types.UnionType, Union):
+        return _convert(arguments[0], value)
+    if origin is tuple:
+        return tuple(_convert(arguments[0], item) for item in value)
+    if origin is dict:
+        return {key: _convert(arguments[1], item) for key, item in dict(value).items()}
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+        hints = _hints(kind)
+        return kind(**{key: _convert(hints.get(key), item) for key, item in dict(value).items()})
+    return Path(value) if kind is Path else value

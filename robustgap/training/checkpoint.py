@@ -1,0 +1,123 @@
+"""Saving a training in the background, and taking it up again.
+
+One file, the state, is the commit point. `best`, the kept epochs and history.csv are derived from
+it, and derived again on resuming, so a kill between two writes cannot leave them at odds.
+"""
+
+import shutil
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+
+from robustgap.config.recipe import Recipe, epoch_checkpoint
+from robustgap.store.run import STATE, History, Run
+from robustgap.store.tensors import Tensors, cpu_copy, load_tensors, save_tensors, write_tensors
+from robustgap.training.metrics import best_epoch
+from robustgap.training.parts import Parts
+
+WAITING = 2  # states that may wait for a slow disk. Beyond that, the oldest is skipped.
+BEST = "best/"  # in the state: the best weights, if they are of an epoch that was not written
+
+
+@dataclass(frozen=True)
+class _EpochState:
+    """The end of one epoch, in host memory."""
+
+    history: History
+    state: Tensors  # of all parts
+    weights: Tensors  # the entries of `state` that belong to the evaluated model
+    best: Tensors | None  # None if they are on disk already
+
+
+class Checkpointer:
+    """Leaving the `with` block, in any way, stores the last epoch that was added."""
+
+    def __init__(self, run: Run, recipe: Recipe, parts: Parts, every: int) -> None:
+        self.run, self.recipe, self.parts, self.every = run, recipe, parts, every
+        self.model = parts.eval_model
+        self.writer = ThreadPoolExecutor(1)
+        self.writes: dict[int, Future[None]] = {}  # by epoch
+        self.held: _EpochState | None = None  # the last epoch, if it was not due
+        self.best: Tensors | None = None
+        self.stored_best: int | None = None  # the epoch that best.safetensors holds
+        self.failed = False
+
+    def restore(self) -> History:
+        """Load the last stored state into the parts, and return its history."""
+        run, history, best = self.run, [], None
+        if run.weights(STATE).exists():
+            tensors, notes = load_tensors(run.weights(STATE))
+            names = [name for name in tensors if name.startswith(BEST)]
+            best = {name.removeprefix(BEST): tensors.pop(name) for name in names} or None
+            self.parts.load_state_dict(tensors)
+            history = notes["history"]
+        elif run.weights("last").exists() and len(run.history()) == self.recipe.epochs:
+            return run.history()  # finished, and only result.json is gone
+        elif run.weights("init").exists():
+            self.model.load_state_dict(load_tensors(run.weights("init"))[0])
+        else:
+            save_tensors(run.weights("init"), self.model.state_dict())
+        shutil.rmtree(run.folder / "measures", ignore_errors=True)  # any are of earlier weights
+        weights = cpu_copy(self.model.state_dict())
+        self._derive(history, weights, weights if best_epoch(history) == len(history) else best)
+        return history
+
+    def add(self, history: History) -> None:
+        """Copy the epoch that has just ended, and start to write it if it is due."""
+        epoch, state = len(history), cpu_copy(self.parts.state_dict())
+        weights = {name: state[name] for name in self.model.state_dict()}
+        if best_epoch(history) == epoch:
+            self.best = weights
+        self.held = _EpochState(list(history), state, weights, self.best)
+        if epoch % self.every == 0 or self._is_kept(epoch):
+            self._submit()
+        for ended in [number for number, write in self.writes.items() if write.done()]:
+            self.writes.pop(ended).result()
+        if len(self.writes) > 1 + WAITING:
+            first, *waiting, _ = self.writes
+            skipped = next((number for number in waiting if not self._is_kept(number)), None)
+            if skipped is not None and self.writes[skipped].cancel():
+                del self.writes[skipped]
+            else:
+                self.writes.pop(first).result()
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        self._submit()
+        self.writer.shutdown()
+        for write in self.writes.values():
+            write.result()
+
+    def _is_kept(self, epoch: int) -> bool:
+        return epoch in (self.recipe.keep_epochs or ())
+
+    def _submit(self) -> None:
+        if self.held:
+            self.writes[len(self.held.history)] = self.writer.submit(self._write, self.held)
+            self.held = None
+
+    def _write(self, snapshot: _EpochState) -> None:
+        if self.failed:  # a later state would hide that an earlier checkpoint is missing
+            return
+        self.failed = True
+        history, state = snapshot.history, dict(snapshot.state)
+        best = None if best_epoch(history) == self.stored_best else snapshot.best
+        if best is not None and best is not snapshot.weights:
+            state |= {BEST + name: tensor for name, tensor in best.items()}
+        write_tensors(self.run.weights(STATE), state, history=history)
+        self._derive(history, snapshot.weights, best)
+        self.failed = False
+
+    def _derive(self, history: History, weights: Tensors, best: Tensors | None) -> None:
+        epoch = len(history)
+        wanted = {
+            "best": best,
+            epoch_checkpoint(epoch): weights if self._is_kept(epoch) else None,
+            "last": weights if epoch == self.recipe.epochs else None,
+        }
+        for checkpoint, tensors in wanted.items():
+            if tensors is not None:
+                write_tensors(self.run.weights(checkpoint), tensors)
+        self.stored_best = best_epoch(history)
+        self.run.save_history(history)

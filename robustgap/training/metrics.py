@@ -1,0 +1,86 @@
+"""Evaluation between epochs: the history's errors, the best epoch, and the flags."""
+
+import math
+
+import torch
+from torch import nn
+
+from robustgap import attacks
+from robustgap.config.identity import derive_seed
+from robustgap.config.recipe import TEST_SELECTION_SIZE, Recipe
+from robustgap.config.runtime import Runtime
+from robustgap.data.images import Data, Images
+from robustgap.devices import exact_float32
+from robustgap.models.attack_model import AttackModel
+from robustgap.store.run import History
+
+
+def epoch_errors(
+    model: nn.Module, frozen: AttackModel, data: Data, recipe: Recipe, runtime: Runtime, epoch: int
+) -> dict[str, float]:
+    """Clean and robust errors in percent; NaN for a split that is not evaluated at this epoch."""
+    splits: dict[str, Images | None] = {"val": selection_images(data, recipe)}
+    due = epoch % runtime.history_every == 0 or epoch == recipe.epochs
+    for name, images in ("train", data.train), ("test", data.test):
+        splits[name] = images.sample(runtime.history_size, 0) if due else None
+    frozen.refresh()
+    row = {}
+    for name, chosen in splits.items():
+        errors = math.nan, math.nan
+        if chosen is not None and len(chosen):
+            errors = split_errors(model, frozen, chosen, recipe, runtime.eval_batch_size)
+        row[f"{name}_error"], row[f"{name}_robust_error"] = errors
+    return row
+
+
+def selection_images(data: Data, recipe: Recipe) -> Images:
+    return data.val if recipe.selection.split == "val" else data.test.sample(TEST_SELECTION_SIZE, 0)
+
+
+@torch.no_grad()
+def split_errors(
+    model: nn.Module, frozen: AttackModel, images: Images, recipe: Recipe, batch_size: int
+) -> tuple[float, float]:
+    attack, device = recipe.selection.attack, images.device
+    # Its own generator, the same each epoch, drawn once: the batch size changes nothing.
+    generator = torch.Generator(device).manual_seed(derive_seed(recipe.seed, "evaluation"))
+    everything = torch.empty(len(images), *images.shape, device=device)
+    starts = attacks.uniform_start(everything, attack, generator).split(batch_size)
+    wrong = torch.zeros(2, dtype=torch.long, device=device)
+    for (x, y), start in zip(images.batches(batch_size), starts, strict=True):
+        adversarial = attacks.pgd(frozen, x, attacks.cross_entropy(y), attack, start)
+        with attacks.evaluating(model), exact_float32(device):
+            clean = model(x)
+            attacked = model(adversarial) if attack.eps else clean
+        wrong += (torch.stack([clean, attacked]).argmax(2) != y).sum(1)
+    clean_wrong, robust_wrong = wrong.tolist()
+    return 100 * clean_wrong / len(images), 100 * robust_wrong / len(images)
+
+
+def best_epoch(history: History) -> int | None:
+    """The lowest robust error, then the lowest clean error, then the latest epoch."""
+    scores = [
+        (row["val_robust_error"], row["val_error"], -int(row["epoch"]))
+        for row in history
+        if not math.isnan(row["val_robust_error"])
+    ]
+    return -min(scores)[2] if scores else None
+
+
+def judged_labels(data: Data, recipe: Recipe, runtime: Runtime) -> torch.Tensor:
+    """Of the images that `flags` looks at. In a small sample, one class may be far above 1/K."""
+    images = selection_images(data, recipe)
+    return images.y if len(images) else data.test.sample(runtime.history_size, 0).y
+
+
+def flags(history: History, labels: torch.Tensor, adversarial: bool) -> tuple[str, ...]:
+    """What a reader should know of a finished run."""
+    split = "test" if math.isnan(history[-1]["val_error"]) else "val"
+    chance = 100 * labels.bincount().max().item() / len(labels)
+    robust = [100 - row[f"{split}_robust_error"] for row in history]
+    peak = max(accuracy for accuracy in robust if not math.isnan(accuracy))
+    found = {
+        "chance": 100 - history[-1][f"{split}_error"] <= chance + 3,
+        "collapsed": adversarial and peak > chance + 5 and robust[-1] < peak / 2,
+    }
+    return tuple(name for name, holds in found.items() if holds)

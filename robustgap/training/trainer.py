@@ -1,0 +1,121 @@
+"""The training loop. Stopped at any moment, it goes on from its last whole epoch."""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from robustgap import devices
+from robustgap.config.identity import derive_seed
+from robustgap.config.recipe import Labels, Recipe
+from robustgap.config.runtime import Runtime
+from robustgap.data.images import Data
+from robustgap.models.attack_model import FrozenCopy, make_attack_model
+from robustgap.store.provenance import provenance
+from robustgap.store.run import STATE, Result, Run
+from robustgap.training import metrics
+from robustgap.training.batches import batches_per_epoch, epoch_batches
+from robustgap.training.checkpoint import Checkpointer
+from robustgap.training.compile import mode_for, speed_up
+from robustgap.training.factory import create_model
+from robustgap.training.step import Step
+from robustgap.training.tensorboard import scalar_logger
+
+OnEpoch = Callable[[dict[str, float]], None]
+"""Gets each row of the history after its epoch. If it raises, that epoch is stored first."""
+
+log = logging.getLogger(__name__)
+
+
+@devices.cudnn_benchmark(True)
+def train(
+    run: Run, recipe: Recipe, labels: Labels, data: Data, runtime: Runtime, on_epoch: OnEpoch
+) -> Result:
+    """Train or resume. The caller holds the run's lock."""
+    device = data.train.device
+    model = create_model(recipe, data)
+    record = run.record() or _new_record(recipe, labels, data, model)
+    precision, example = record["precision_used"], data.train.batch(slice(0, 2))[0]
+    step = Step(model, recipe, precision, example)
+    parts, attacked = step.parts, step.frozen
+    if parts.eval_model is not model:
+        attacked = make_attack_model(parts.eval_model, example, precision)
+    checkpoints = Checkpointer(run, recipe, parts, runtime.checkpoint_every)
+    history = checkpoints.restore()
+    start = {"epoch": len(history), "device": devices.describe(device), **provenance()}
+    start["frozen_copy"] = isinstance(step.frozen, FrozenCopy)
+    if precision == "bf16" and not devices.has_bfloat16(device):
+        log.warning("This run is in bfloat16, which this device only emulates: it will be slow.")
+    start["mode"] = mode_for(recipe, precision, data, runtime)
+    if start["mode"] != "eager":
+        batch = next(epoch_batches(data.train, data.extra, recipe, 0, parts.augmentation))
+        start |= speed_up(step, *batch, start["mode"])
+    record["starts"].append(start)
+    run.save_record(record)
+
+    with scalar_logger(run, history, runtime.tensorboard) as to_board, checkpoints:
+        for epoch in range(len(history) + 1, recipe.epochs + 1):
+            began = time.perf_counter()
+            lr, loss = _train_epoch(step, recipe, data, epoch)
+            train_seconds = time.perf_counter() - began
+            if not math.isfinite(loss) or not _finite(model):
+                break
+            row = {"epoch": epoch, "lr": lr, "train_loss": loss}
+            row |= metrics.epoch_errors(parts.eval_model, attacked, data, recipe, runtime, epoch)
+            row |= {"train_seconds": train_seconds, "seconds": time.perf_counter() - began}
+            history.append(row)
+            checkpoints.add(history)
+            to_board(row)
+            on_epoch(row)
+
+    done = len(history) == recipe.epochs
+    judged = metrics.judged_labels(data, recipe, runtime)
+    result = Result(
+        status="done" if done else "diverged",
+        epochs=len(history),
+        best_epoch=metrics.best_epoch(history),
+        flags=metrics.flags(history, judged, bool(recipe.attack)) if done else (),
+        train_seconds=sum(row["train_seconds"] for row in history),
+        seconds=sum(row["seconds"] for row in history),
+    )
+    run.save_result(result)
+    run.weights(STATE).unlink(missing_ok=True)
+    return result
+
+
+def _train_epoch(step: Step, recipe: Recipe, data: Data, epoch: int) -> tuple[float, float]:
+    """Return the first step's learning rate, and the mean loss."""
+    torch.manual_seed(derive_seed(recipe.seed, "epoch", epoch))  # for attacks and dropout
+    batches = epoch_batches(data.train, data.extra, recipe, epoch, step.parts.augmentation)
+    total, images, rates = torch.zeros((), device=data.train.device), 0, []
+    for number, (x, y) in enumerate(batches):
+        rates.append(
+            step.parts.schedule(epoch - 1 + number / batches_per_epoch(data.train, recipe))
+        )
+        total.add_(step(x, y, rates[-1]), alpha=len(y))
+        images += len(y)
+    return rates[0], total.item() / images  # the epoch's only wait for the device
+
+
+def _finite(model: nn.Module) -> bool:
+    # The epoch's last update comes after its last loss.
+    return bool(torch.stack([t.isfinite().all() for t in model.state_dict().values()]).all())
+
+
+def _new_record(recipe: Recipe, labels: Labels, data: Data, model: nn.Module) -> dict[str, Any]:
+    return {
+        "id": recipe.id,
+        "recipe": recipe,
+        "labels": labels,
+        "data_digest": data.digest,
+        "extra_data_digest": data.extra_digest,
+        "sizes": {"train": len(data.train), "val": len(data.val), "test": len(data.test)},
+        "precision_used": devices.choose_precision(recipe.precision, model, data.train.device),
+        "device": devices.describe(data.train.device),
+        **provenance(),
+        "starts": [],
+    }

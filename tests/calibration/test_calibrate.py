@@ -1,0 +1,180 @@
+"""Profiles, the choices made from them, and the price. Times here are made up, never asserted."""
+
+import dataclasses
+import json
+import os
+from importlib.metadata import version
+
+import numpy as np
+import pytest
+from helpers import planned, refused, run, tiny
+
+from robustgap.calibration.calibrator import best_count
+from robustgap.config.cluster import Local
+from robustgap.config.component import Component
+from robustgap.config.runtime import Runtime
+from robustgap.data.datasets import Sizes, dataset_sizes
+from robustgap.scheduling import cost, flops
+from robustgap.store import profiles
+from robustgap.store.profiles import Hardware, Mode, Profile, Timing
+from robustgap.store.run import RunStatus
+
+NARROW = "study=demo", "grid.method=[standard,at]", "steps=2", "optimizer=sgd", "aug=none"
+
+
+def timing(**more):
+    eager = {"eager": Mode(0, {"32": 1.0, "128": 2.0})}
+    return Timing("fp32", "at-2 sgd", 7, 32, eager | more.pop("modes", {}), **more)
+
+
+@pytest.mark.parametrize(
+    "curve, size, expected",
+    [
+        ({"8": 2, "16": 3}, 12, 2.5),
+        ({"8": 2, "16": 3}, 4, 2),
+        ({"8": 2, "16": 3}, 32, 5),
+        ({"8": 2}, 24, 6),
+        ({"8": 5, "16": 4}, 32, 5),  # noise made the larger size look cheaper
+    ],
+)
+def test_a_curve_is_interpolated_and_extended(curve, size, expected):
+    assert profiles.interpolate(curve, size) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    "setting, graph, changes, expected",
+    [
+        ("auto", Mode(5, {"32": 0.5}), {}, "graph"),
+        ("auto", Mode(500, {"32": 0.5}), {}, "eager"),  # the run is over before it pays
+        ("auto", Mode(0, {"32": 0.97}), {}, "eager"),
+        ("auto", None, {}, "eager"),
+        ("auto", Mode(5, {"32": 0.5}), {"method": Component("mine.method")}, "eager"),
+        (False, Mode(5, {"32": 0.5}), {}, "eager"),
+        ("graph", None, {"method": Component("mine.method")}, "graph"),
+        (True, None, {}, "compiled"),
+    ],
+)
+def test_auto_takes_a_verified_mode_that_pays(tmp_path, setting, graph, changes, expected):
+    recipe = dataclasses.replace(tiny(tmp_path)[0].recipe, **changes)
+    found = timing(modes={"graph": graph} if graph else {})
+    assert profiles.choose_mode(setting, True, found, recipe, 3200) == expected
+
+
+def test_a_new_timing_keeps_the_modes_and_the_sharing_that_an_earlier_one_verified():
+    old, new = timing(modes={"graph": Mode(5, {"32": 0.25})}, slowdown={"1": 1, "2": 1.1}), timing()
+    new.modes["eager"].steps = {"32": 4.0}
+    profiles.inherit(new, old)
+    assert new.modes == {"eager": Mode(0, {"32": 4.0}), "graph": Mode(5, {"32": 1.0})}
+    assert new.slowdown == old.slowdown
+
+
+@pytest.mark.parametrize("content", ["", '{"format": 1, "profile": {"time": 0}}'])
+def test_a_damaged_profile_is_ignored_and_then_replaced(tmp_path, content):
+    profile = Profile(Hardware("cpu", "A CPU", "2", 1), False, 0)
+    profiles.save(tmp_path, profile).write_text(content)
+    assert profiles.load(tmp_path, profile.hardware) is None
+    profiles.save(tmp_path, profile)
+    assert profiles.load_all(tmp_path) == [profile]
+
+
+def test_more_runs_are_advised_only_for_a_clear_gain():
+    assert best_count({"1": 1, "2": 1.1, "4": 1.5, "8": 2.9}) == 4
+    assert best_count({"1": 1, "2": 1.95}) == 1
+
+
+def test_the_price_is_the_sum_of_its_parts(tmp_path):
+    plan = planned(*NARROW, "measures=errors", "dataset.train_size=160")
+    errors = plan.tasks[0].measuring.measures["errors"]
+    found = timing(
+        kinds={"at-2 sgd": 1, "standard sgd": 0.25},
+        validation={"128": 3.0},
+        measures={cost.measure_key(errors): {str(1 + (160 + 645) * 24): 50.0}},
+        overhead={"run": 7, "epoch": 0.5, "probe": 1},
+        memory={"host": 1e9, "device": 2e9},
+        slowdown={"1": 1, "2": 1.2},
+    )
+    key = profiles.model_key(plan.tasks[0].recipe, (1, 8, 8))
+    hardware = Hardware("cuda", "A GPU", version("torch"))
+    profiles.save(tmp_path, Profile(hardware, False, 0, {}, {key: found}))
+    statuses = [
+        RunStatus(t.id, {}, "todo", "train", e) for t, e in zip(plan.tasks, (0, 15), strict=True)
+    ]
+
+    def price(runs_per_gpu=1, device="cuda"):
+        runtime = Runtime(tmp_path, device=device, history_every=5, history_size=128)
+        return cost.price(plan, statuses, runtime, Local(None, runs_per_gpu))
+
+    # An epoch is a batch of 128 and one of 32. The second run has 5 of its 20 epochs left.
+    training = 20 * (0.25 * 3 + 0.5) + 5 * (3 + 0.5) + 2 * 7
+    validation = 3 * (20 + 2 * 4 + 5 + 2 * 1)
+    assert price().seconds == pytest.approx(training + validation + 4 * (50 + 1))
+    assert price(2).seconds == pytest.approx(price().seconds * 1.2 / 2)
+    assert price(2).runs[plan.tasks[0].id].memory == {"host": 2e9, "device": 4e9}
+    assert not any("roughly" in cost.basis for cost in price().runs.values())
+    found.validation = {"4": 1.0}
+    profiles.save(tmp_path, Profile(hardware, False, 0, {}, {key: found}))
+    assert all("roughly" in cost.basis for cost in price().runs.values())
+    assert {cost.basis for cost in price(device="cpu").runs.values()} == {"measured"}
+
+    profiles.path_of(tmp_path, hardware).unlink()
+    other = dataclasses.replace(hardware, torch="1.0")
+    profiles.save(tmp_path, Profile(other, False, 0, {}, {key: found}))
+    assert {cost.basis for cost in price().runs.values()} == {"assumed"}
+
+
+def test_calibrating_prices_a_study_whose_dry_run_then_lists_what_is_left(tmp_path):
+    study = *NARROW, "epochs=2", "measures=basic", "cluster.workers=1", "compile=false"
+
+    def dry_run(*more):
+        return json.loads(run("study", *study, *more, "dry_run=true", "json=true", cwd=tmp_path))
+
+    before = dry_run()
+    assert (before["trainings"], before["models"], before["calibrated"]) == (2, 4, False)
+    assert before["disk_gb"] == pytest.approx(2 * 3 * 4 * 5080 / 1e9) and not os.listdir(tmp_path)
+    assert dry_run("checkpoint_every=2")["resume_writes_gb"] == before["resume_writes_gb"] / 2
+
+    assert "Check passed" in run("calibrate", *study, cwd=tmp_path)
+    assert [file.suffix for file in tmp_path.glob("outputs/*/[!.]*")] == [".json"]
+    after = dry_run()
+    assert after["calibrated"] and all(hours > 0 for hours in after["hours_by_stage"].values())
+    assert after["device_hours"] == pytest.approx(sum(after["hours_by_stage"].values()))
+    assert not dry_run("model.width=8")["calibrated"]
+
+    said = run("study", *study, cwd=tmp_path)
+    assert [line.split()[1] for line in said.splitlines() if line[:1] == "["] == after["run_ids"]
+    done = dry_run()
+    assert (done["device_hours"], done["run_ids"], done["trainings"]) == (0, [], 2)
+
+
+def test_a_model_that_cannot_be_timed_is_named(tmp_path):
+    (tmp_path / "mine.py").write_text("def model():\n    raise MemoryError('too wide')\n")
+    args = "model._target_=mine.model", "compile=false", "cluster.workers=1"
+    said = run("calibrate", *NARROW, *args, cwd=tmp_path, code=1)
+    assert "custom could not be timed: MemoryError: too wide" in said and "Traceback" not in said
+
+
+@pytest.mark.parametrize(
+    "verb, setting, message",
+    [
+        ("study", "json=true", "dry_run=true"),
+        ("study", "compile=sometimes", "auto"),
+        ("study", "checkpoint_every=0", "whole number"),
+        ("study", "cluster.runs_per_gpu=100000000000", "64 or fewer"),
+        ("calibrate", "minutes=1e9", "below 1440"),
+        ("calibrate", "dry_run=true", "robustgap study"),
+    ],
+)
+def test_refusals(tmp_path, verb, setting, message):
+    assert message in refused(verb, "study=demo", setting, cwd=tmp_path)
+
+
+def test_cifar_small_is_the_whole_factorial_and_is_priced_on_a_file_too(tmp_path):
+    x, y = np.zeros((1300, 32, 32, 3), np.uint8), np.arange(1300) % 10
+    np.savez(tmp_path / "few.npz", x_train=x, y_train=y, x_test=x[:200], y_test=y[:200])
+    for data, tested in ((), 1000), (("dataset=npz", f"dataset.path={tmp_path / 'few.npz'}"), 200):
+        plan = planned("study=cifar_small", *data)
+        assert (len(plan.tasks), len(plan.cells)) == (672, 1344)
+        assert dataset_sizes(plan.tasks[0].recipe.dataset) == Sizes(
+            1024, 128, tested, (3, 32, 32), 10
+        )
+        assert all(flops.model_size(task.recipe) for task in plan.tasks)

@@ -1,0 +1,72 @@
+import pytest
+from helpers import composed
+
+from robustgap.config import grid
+from robustgap.config.component import Component
+from robustgap.config.recipe import Attack, AugmentationConfig, OptimizerConfig
+from robustgap.errors import Refusal
+
+
+def task(*args):
+    return grid.single_task(composed(*args))
+
+
+def test_the_default_is_the_papers_resnet18_run():
+    recipe = task().recipe
+    assert (recipe.dataset.name, recipe.dataset.val_size) == ("cifar10", 1024)
+    assert recipe.model == Component("robustgap.models.resnet", {"depth": 18, "width": 64})
+    assert recipe.method.target == "robustgap.training.at"
+    assert recipe.attack == recipe.selection.attack == Attack(8 / 255, 10, 2 / 255)
+    assert recipe.optimizer == OptimizerConfig("sgd", 0.9, 5e-4)
+    assert (recipe.lr, recipe.epochs, recipe.batch_size) == (0.1, 200, 128)
+    assert recipe.aug == AugmentationConfig(4, True)
+
+
+def test_settings_work_as_people_type_them():
+    found = task("batch_size=48", "early_stop=false", "method=TRADES", "eps=4/255", "steps=1")
+    assert (found.recipe.batch_size, found.checkpoints) == (48, ("last",))
+    assert found.labels["method"] == "trades"
+    assert found.recipe.attack == Attack(4 / 255, 1, 4 / 255)
+    assert task("batch_size=64", "early_stop=true").checkpoints == ("best",)
+    assert task("early_stop=on").checkpoints == ("best",)
+
+
+@pytest.mark.parametrize(
+    "args, message",
+    [
+        ("method=trdes", "Did you mean 'trades'"),
+        ("eps=8", "eps=8/255"),
+        ("eps=1/0", "eps=1/0"),
+        ("epochs=0", "epochs=0"),
+        ("batch_size=-1", "batch_size=-1"),
+        ("lr=nan", "lr=nan.*finite"),
+        ("epochs=true", "epochs=True.*an integer"),
+        ("epochs=2.5", "epochs=2.5.*an integer"),
+        ("lr=fast", "lr=fast.*a number"),
+        ("milestones=0.5", "milestones=0.5.*a list"),
+        ("milestones=[100,150]", "milestones=.*Each entry.*less than 1"),
+        ("dataset.std=[63,62,67]", "dataset.std=.*divide it by 255"),
+        ("aug.flip=1", "aug.flip=1.*true or false"),
+        ("precision=fp16", "precision=fp16.*'auto', 'fp32' or 'bf16'"),
+        ("optimizer.momentum=1", "optimizer.momentum=1.*less than 1"),
+        ("~optimizer.weight_decay", "optimizer.weight_decay=None.*a number"),
+        ("+epoch=3", "Did you mean 'epochs'"),
+        ("+optimizer.roh=1", "Did you mean 'rho'"),
+        ("method=trades method.beta=-1", "method.beta=-1"),
+        ("+method.beta=1", "no setting 'method.beta'"),
+        ("~aug", "aug must be a group"),
+        ("~probe", "probe must be a group"),
+        ("study=mine", "name=NAME"),
+        ("dataset=npz", "needs dataset.path"),
+        ("dataset.val_size=0", "early_stop=off"),
+        ("keep_epochs=[300]", "epoch 300"),
+        ("extra_data.path=gen.npz", "extra_data=npz"),
+        ("dataset=digits dataset.path=my.npz", "does not read dataset.path"),
+        ("aug=none aug.padding=2", "would augment"),
+        ("measures.average_flat.draws=0", "draws=0"),
+        ("+measures.average_flat.rhoo=1", "Did you mean 'rho'"),
+    ],
+)
+def test_bad_settings_are_refused(args, message):
+    with pytest.raises(Refusal, match=message):
+        task(*args.split())

@@ -1,0 +1,200 @@
+"""Jobs that really train, on a real SLURM. Each costs an import of torch, so they are few."""
+
+import json
+import os
+import random
+import shutil
+import signal
+import time
+
+import pytest
+from helpers import ROOT, run, start
+from scheduling.slurm.harness import EPOCHS, until
+
+pytestmark = [pytest.mark.xdist_group("slurm"), pytest.mark.timeout(600)]
+
+ON_CPUS = "cluster=slurm", "device=cpu"
+
+
+def test_interrupted_and_edited_while_queued_a_study_gives_the_local_table(desk, slurm):
+    arguments = 10, *ON_CPUS, "measures=basic", "cluster.runs_per_job=2"
+    desk.study(*arguments, "cluster.hold=true")
+    training = slurm.jobs("train-")
+    assert len(training) == 5 and len(set(slurm.jobs("train-", "%F"))) == 2
+    study_file = desk.conf / "study/tiny.yaml"
+    original = study_file.read_text()
+    study_file.write_text(original.replace(f"epochs: {EPOCHS}", "epochs: 1"))
+
+    # Job N holds runs N and N + 5. Each of four jobs meets one accident, in a random epoch.
+    chance = random.Random(0)
+    warned, requeued, killed, preempted = chance.sample(range(4), 4)
+    tags = {job: job + chance.choice([0, 5]) for job in range(4)}
+    for tag in tags.values():
+        desk.order(tag, "wait", chance.randint(2, EPOCHS - 1))
+    slurm.release(training[:4])
+    process = {job: desk.waiting(tag) for job, tag in tags.items()}
+    running = [run for run in desk.status()["runs"] if run["state"] == "running"]
+    epochs = {run["labels"]["method.tag"]: run["epoch"] for run in running}
+    assert epochs == {tag: desk.steps(tag) - 1 for tag in tags.values()}
+
+    slurm("scancel", "--signal=USR2", training[warned])
+    slurm("scontrol", "requeuehold", training[requeued])
+    os.kill(process[killed], signal.SIGKILL)
+    until(lambda: not os.path.exists(f"/proc/{process[requeued]}"))
+    desk.go_on(tags[warned])
+    until(lambda: training[warned] in slurm.jobs(states="PENDING"))
+    slurm("sbatch", "--partition=urgent", "--cpus-per-task=4", "--output=/dev/null", "--wrap=true")
+    until(lambda: not os.path.exists(f"/proc/{process[preempted]}"))
+    for job in requeued, killed, preempted:
+        desk.go_on(tags[job])
+    slurm.release([training[requeued]] + training[4:] + slurm.jobs("measure-"))
+
+    # The killed run is the only one that SLURM does not bring back. Its job goes on without it.
+    study_file.write_text(original)
+    until(lambda: training[killed] not in slurm.jobs())
+    assert "Submitted 1 job to train 1 run" in desk.study(*arguments)
+    study_file.write_text("not: [yaml")
+    slurm.drain()
+
+    repeated = {tags[job] for job in (requeued, killed, preempted)}
+    assert [desk.steps(tag) for tag in range(10)] == [EPOCHS + (t in repeated) for t in range(10)]
+    status = desk.status()
+    assert status["counts"]["done"] == 10 and status["report"]["state"] == "written"
+    assert not list(desk.out.glob("runs/*/weights/state*"))
+
+    study_file.write_text(original)
+    desk.study(10, "measures=basic", "out=local", "threads=1", "cluster.workers=1")
+    table = (desk.out / "reports/tiny/table.csv").read_text()
+    assert table == (desk.folder / "local/reports/tiny/table.csv").read_text()
+    assert len(table.splitlines()) == 21
+
+
+def test_failures_are_named_block_nothing_and_alone_are_retried(desk, slurm):
+    # The first job holds runs 0 and 2. In the second, run 1 kills itself, and run 3 is next.
+    for tag, action in (0, "raise"), (2, "raise"), (1, "die"):
+        desk.order(tag, action, 2)
+    arguments = 4, *ON_CPUS, "cluster.runs_per_job=2", "name=frail"
+    desk.study(*arguments)
+    slurm.drain()
+    assert slurm.jobs("train-frail", "%T", states="all") == ["FAILED", "FAILED"]
+
+    runs = desk.status("frail")["runs"]
+    assert [run["state"] for run in runs] == ["failed", "failed", "failed", "done"]
+    assert runs[0]["cause"] == runs[2]["cause"] == "ArithmeticError: as the test ordered"
+    assert "killed" in runs[1]["cause"]
+    failed = [run for run in runs if run["state"] == "failed"]
+    assert all(os.path.getsize(run["log"]) for run in failed)
+    page = (desk.out / "reports/frail/index.html").read_text()
+    assert all(run["id"] in page for run in failed) and page.count("exit code -9") == 1
+    assert (desk.out / "reports/frail/table.csv").read_text().count(runs[3]["id"]) == 2
+
+    assert "to train 3 runs, 2 to measure 3" in desk.study(*arguments, "cluster.hold=true")
+    states = [run["state"] for run in desk.status("frail")["runs"]]
+    assert states == ["queued", "queued", "queued", "done"]
+
+
+def test_a_cancelled_job_stays_cancelled_and_one_that_gets_nowhere_gives_up(desk, slurm):
+    desk.order(0, "wait", 2)
+    desk.order(1, "wait", 1)
+    settings = "cluster.runs_per_job=1", "cluster.warning_seconds=9", "cluster.max_stalls=1"
+    desk.study(2, *ON_CPUS, *settings, "cluster.hold=true")
+    cancelled, stalled = slurm.jobs("train-")
+    slurm.release([cancelled, stalled])
+    desk.waiting(0), desk.waiting(1)
+    slurm("scancel", "--signal=USR2", cancelled, stalled)
+    slurm("scancel", cancelled)
+    desk.go_on(0)  # to the safe point, where a warned job would requeue itself
+    until(lambda: not slurm.jobs("train-"))
+
+    ends = dict(line.split() for line in slurm.jobs("train-", "%i %T", states="all"))
+    assert (ends[cancelled], ends[stalled]) == ("CANCELLED", "FAILED")
+    first, second = desk.status()["runs"]
+    assert first["state"] == "todo" and first["epoch"] >= 1
+    assert second["state"] == "failed" and "Raise cluster.time" in second["cause"]
+
+
+def test_a_job_without_the_gpu_that_it_asked_for_fails(desk, slurm):
+    site = "cluster=slurm", "cluster.setup=['export CUDA_VISIBLE_DEVICES=']", "cluster.hold=true"
+    desk.study(1, *site)
+    slurm.release(slurm.jobs("train-"))
+    until(lambda: not slurm.jobs("train-"))
+    (run,) = desk.status()["runs"]
+    assert run["state"] == "failed" and "0 GPUs" in run["cause"]
+    assert desk.steps(0) == 0
+
+
+def test_an_ad_hoc_sweep_is_requeued_at_the_time_limit(desk, slurm):
+    desk.order(0, "wait", 2)
+    recipe = "dataset=digits", "dataset.train_size=64", "method=scripted", "epochs=3", "steps=1"
+    launcher = "-m", "hydra/launcher=submitit_slurm", "device=cpu", f"--config-dir={desk.conf}"
+    with start("train", *launcher, *recipe, cwd=desk.folder, env=desk.env) as sweep:
+        try:
+            until(lambda: sweep.poll() is not None or desk.steps(0))
+            assert sweep.poll() is None, sweep.stdout.read()
+            process = desk.waiting(0)
+            slurm("scancel", "--signal=USR2", *slurm.jobs())
+            until(lambda: not os.path.exists(f"/proc/{process}"))
+            output = sweep.communicate(timeout=300)[0]
+        finally:
+            sweep.kill()
+    assert sweep.returncode == 0 and "Warning" not in output, output
+    assert desk.steps(0) == 4
+    assert len(list(desk.out.glob("runs/*/result.json"))) == 1
+    (script,) = desk.out.glob("sweeps/*/*_submission.sh")
+    assert "--requeue" in script.read_text()
+
+
+def test_runs_that_share_a_job_go_on_at_once_and_survive_a_kill_and_another_warning(desk, slurm):
+    desk.env["SUBMITIT_PREEMPT_SIGNAL"] = "USR1"
+    desk.order(0, "wait", 2)
+    desk.order(1, "wait", 2)
+    desk.order(2, "wait", 3)
+    settings = "cluster.runs_per_gpu=2", "checkpoint_every=100", "cluster.hold=true"
+    desk.study(3, *ON_CPUS, *settings)
+    (job,) = slurm.jobs("train-")
+    assert slurm.jobs("train-", "%C") == ["2"]
+    slurm.release([job])
+    first, second = desk.waiting(0), desk.waiting(1)
+    assert first != second and desk.steps(2) == 0
+    os.kill(first, signal.SIGKILL)
+    assert desk.waiting(2) not in (first, second)
+
+    slurm("scancel", "--signal=USR1", job)
+    time.sleep(2)  # for the signal to arrive
+    desk.go_on(0), desk.go_on(1), desk.go_on(2)
+    until(lambda: job in slurm.jobs(states="PENDING"))
+    # The warning stores the epoch, though checkpoint_every would not have.
+    assert [run["epoch"] for run in desk.status()["runs"]] == [0, 2, 3]
+    until(lambda: not slurm.jobs("train-"))
+    assert [desk.steps(tag) for tag in range(3)] == [EPOCHS + 2, EPOCHS, EPOCHS]
+    assert len(list(desk.out.glob("runs/*/result.json"))) == 3
+
+
+def test_queued_jobs_run_the_code_that_was_submitted(desk, slurm):
+    checkout = desk.folder  # as when the user works in a clone
+    for part in "robustgap", "conf":
+        shutil.copytree(ROOT / part, checkout / part, dirs_exist_ok=True)
+    (checkout / "helpers/deep").mkdir(parents=True)
+    (checkout / "helpers/deep/words.py").write_text("")
+    plugin = desk.conf / "scripted.py"
+    plugin.write_text(f"{plugin.read_text()}\nimport helpers.deep.words\n")
+    desk.env["PYTHONPATH"] = f"{checkout}:{desk.conf}"
+    desk.study(1, *ON_CPUS, "cluster.hold=true")
+
+    for file in plugin, checkout / "helpers/deep/words.py", checkout / "robustgap/__init__.py":
+        file.write_text("raise SystemExit('edited')")
+    shutil.rmtree(checkout / "conf/measures")
+    slurm.release(slurm.jobs())
+    slurm.drain()
+    shutil.rmtree(checkout / "robustgap")
+    status = json.loads(run("status", "name=tiny", "json=true", cwd=checkout, env=slurm.env))
+    assert status["counts"]["done"] == 1 and status["report"]["state"] == "written"
+
+
+def test_a_calibration_runs_in_a_job_and_prices_the_study(desk, slurm):
+    site = "cluster=slurm", "cluster.gres=null"
+    arguments = f"--config-dir={desk.conf}", "study=tiny", *site, "method=at", "compile=false"
+    said = desk.run("calibrate", *arguments)
+    assert "Submitted 1 job" in said and "Check passed" in said and "Profile: " in said
+    price = json.loads(desk.run("study", *arguments, "dry_run=true", "json=true"))
+    assert price["calibrated"] and price["device_hours"] > 0
