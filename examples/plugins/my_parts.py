@@ -1,4 +1,4 @@
-"""A method, a measure and a model of your own. Each is a plain function with a YAML file."""
+"""An example training method, measure and model. Each is a plain function with a YAML file."""
 
 import torch.nn.functional as F
 from torch import nn
@@ -6,7 +6,7 @@ from torch import nn
 
 def logit_pairing(model, x, y, attacker, weight=0.5):
     """Adversarial training that also pulls the clean and the attacked logits together."""
-    adversarial = attacker.cross_entropy(x, y)  # attack once, outside the loss
+    adversarial = attacker.cross_entropy(x, y)  # attack here, because AWP calls loss() twice
 
     def loss():
         clean, attacked = model(x), model(adversarial)
@@ -16,13 +16,13 @@ def logit_pairing(model, x, y, attacker, weight=0.5):
 
 
 def entropy(probe, pgd=False):
-    """One value an example: robustgap adds the mean, its standard error and the sample size."""
+    """Return one value per example. robustgap stores the mean, standard error and sample size."""
     log_p = probe.logits(pgd).log_softmax(1)
     return -(log_p.exp() * log_p).sum(1)
 
 
 def mlp(channels, size, classes, hidden=64):
-    """`channels`, `size` and `classes` come from the data. The input is already normalised."""
+    """The dataset supplies `channels`, `size` and `classes`. The input is already normalised."""
     inputs = channels * size[0] * size[1]
     return nn.Sequential(
         nn.Flatten(), nn.Linear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, classes)
