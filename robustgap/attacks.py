@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from robustgap.config.recipe import Attack
+from robustgap.config import Attack
 
 Network = Callable[[Tensor], Tensor]
 """From images in [0, 1] to logits."""

@@ -9,11 +9,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
-from robustgap.config import conf_files, grid
+from robustgap.config import Plan, conf_files, grid
 from robustgap.config.compose import CONFIG_ERRORS, Config, explain, run_app
 from robustgap.config.overrides import parse_command_line
 from robustgap.config.parsing import parse_runtime
-from robustgap.config.plan import Plan
 from robustgap.errors import Refusal
 from robustgap.store.studies import load_plan, require_plan
 

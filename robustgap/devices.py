@@ -12,8 +12,8 @@ from operator import attrgetter
 import torch
 from torch import nn
 
+from robustgap.config import Runtime
 from robustgap.config.component import add_import_paths
-from robustgap.config.runtime import Runtime
 from robustgap.errors import Refusal, first_line
 from robustgap.store.profiles import Hardware, processor
 

@@ -10,10 +10,9 @@ robustgap measure robustbench=Rice2020Overfitting dataset=cifar10
 import re
 
 from robustgap import cli
-from robustgap.config import grid, measure_sources
+from robustgap.config import describe, grid, measure_sources
 from robustgap.config.compose import Config
 from robustgap.config.parsing import parse_runtime
-from robustgap.config.plan import describe
 from robustgap.errors import Refusal
 from robustgap.scheduling import console, preflight
 from robustgap.scheduling.run_status import undamaged_status

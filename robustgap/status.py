@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from robustgap import cli
+from robustgap.config import Plan
 from robustgap.config.compose import Config
 from robustgap.config.parsing import parse_runtime
-from robustgap.config.plan import Plan
 from robustgap.config.schema import Flag, parse
 from robustgap.errors import Refusal
 from robustgap.scheduling import console

@@ -13,12 +13,11 @@ import sys
 from contextlib import redirect_stdout
 
 from robustgap import cli
-from robustgap.config import cluster, grid
+from robustgap.config import Plan, Runtime, cluster, grid
 from robustgap.config.analysis import ANALYSIS_KEYS
 from robustgap.config.compose import Config
 from robustgap.config.parsing import parse_analysis, parse_runtime
-from robustgap.config.plan import Plan
-from robustgap.config.runtime import RUNTIME_KEYS, Runtime
+from robustgap.config.runtime import RUNTIME_KEYS
 from robustgap.config.schema import Flag, parse
 from robustgap.errors import Refusal
 from robustgap.formatting import plural

@@ -9,11 +9,9 @@ robustgap train dataset=npz dataset.path=my.npz model=tiny_cnn eps=4/255 epochs=
 import dataclasses
 
 from robustgap import cli
-from robustgap.config import grid
+from robustgap.config import ERRORS, Task, describe, grid
 from robustgap.config.compose import Config
-from robustgap.config.measure_config import ERRORS
 from robustgap.config.parsing import parse_runtime
-from robustgap.config.plan import Task, describe
 from robustgap.config.runtime import RUNTIME_KEYS
 from robustgap.scheduling import console, preflight
 from robustgap.scheduling.run_status import undamaged_status

@@ -24,6 +24,8 @@ from robustgap.config.runtime import Runtime
 from robustgap.scheduling import pool, stages
 from robustgap.store.files import atomic
 
+pytestmark = pytest.mark.slow
+
 STUDY = (*(arg for arg in TINY if "steps" not in arg), "study=demo", "steps=2", "aug=none")
 
 

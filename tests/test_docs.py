@@ -54,6 +54,7 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles]
 
 
+@pytest.mark.slow
 def test_the_mini_page_shows_its_table_and_that_is_the_mini_study():
     table = analysis.read_table(ROOT / "examples/mini-models.csv")
     cells = {(cell.run_id, cell.checkpoint) for cell in planned("study=mini").cells}

@@ -14,7 +14,8 @@ from numpy.typing import ArrayLike
 from robustgap.analysis.results_table import ResultsTable, build_results_table
 from robustgap.analysis.stats import correlation, kendall, mutual_information, regression, signs
 from robustgap.analysis.table_reader import read_table
-from robustgap.config.analysis import ANALYSIS_KEYS, AnalysisSettings, TauVariant
+from robustgap.config import AnalysisSettings
+from robustgap.config.analysis import ANALYSIS_KEYS, TauVariant
 from robustgap.config.schema import parse
 from robustgap.errors import Refusal, suggest
 

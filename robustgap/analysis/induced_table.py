@@ -10,8 +10,7 @@ import pandas as pd
 
 from robustgap.analysis.stats.kendall import tau
 from robustgap.analysis.study_table import StudyInfo, collect_study
-from robustgap.config.plan import Plan
-from robustgap.config.recipe import epoch_checkpoint
+from robustgap.config import Plan, epoch_checkpoint
 from robustgap.store import values
 from robustgap.store.run import Run, RunStatus
 from robustgap.store.values import Value

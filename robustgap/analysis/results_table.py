@@ -19,7 +19,8 @@ from robustgap.analysis.columns import (
     text,
 )
 from robustgap.analysis.row_filter import filter_rows, parse_number
-from robustgap.config.analysis import AnalysisSettings, ColumnNames
+from robustgap.config import AnalysisSettings
+from robustgap.config.analysis import ColumnNames
 from robustgap.config.schema import parse
 from robustgap.errors import Refusal
 from robustgap.formatting import join_words, plural

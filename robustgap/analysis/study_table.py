@@ -8,8 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from robustgap.config.measure_config import ERRORS
-from robustgap.config.plan import Cell, Plan, Task, describe
+from robustgap.config import ERRORS, Cell, Plan, Task, describe
 from robustgap.formatting import join_words
 from robustgap.store import values
 from robustgap.store.run import Run, RunStatus

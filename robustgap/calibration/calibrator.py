@@ -10,9 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from robustgap.calibration import trials
-from robustgap.config.plan import Plan, Task
-from robustgap.config.recipe import Recipe
-from robustgap.config.runtime import Runtime
+from robustgap.config import Plan, Recipe, Runtime, Task
 from robustgap.data.datasets import dataset_sizes
 from robustgap.errors import Refusal
 from robustgap.scheduling import cost, flops
@@ -45,11 +43,7 @@ class Model:
         """Its step stands for the others: the longest attack, by a built-in method if possible."""
         recipe = max(
             (task.recipe for task in self.tasks),
-            key=lambda r: (
-                r.method.built_in,
-                r.attack.steps if r.attack else 0,
-                -flops.passes(r),
-            ),
+            key=lambda r: (r.method.built_in, r.attack.steps if r.attack else 0, -flops.passes(r)),
         )
         middle = self.batch_sizes[(len(self.batch_sizes) - 1) // 2]
         return dataclasses.replace(recipe, batch_size=middle, induced=None)

@@ -11,10 +11,8 @@ from torch import Tensor, nn
 
 from robustgap import attacks, devices
 from robustgap.calibration import workload
-from robustgap.config.component import Component
+from robustgap.config import Attack, Component, Recipe, Runtime
 from robustgap.config.parsing import built_in_measures
-from robustgap.config.recipe import Attack, Recipe
-from robustgap.config.runtime import Runtime
 from robustgap.data.datasets import Sizes
 from robustgap.data.images import Data
 from robustgap.errors import Refusal

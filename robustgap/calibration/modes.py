@@ -14,8 +14,7 @@ from torch import Tensor
 from robustgap import attacks, devices
 from robustgap.calibration import workload
 from robustgap.calibration.workload import difference, seconds
-from robustgap.config.recipe import Recipe
-from robustgap.config.runtime import Runtime
+from robustgap.config import Recipe, Runtime
 from robustgap.data.images import Data
 from robustgap.errors import Refusal
 from robustgap.scheduling.worker import exit_with_parent, spawn_context

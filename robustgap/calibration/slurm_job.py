@@ -9,9 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from robustgap.calibration import calibrator
-from robustgap.config.cluster import Slurm
-from robustgap.config.plan import Plan
-from robustgap.config.runtime import Runtime
+from robustgap.config import Plan, Runtime, Slurm
 from robustgap.errors import Refusal
 from robustgap.formatting import plural
 from robustgap.scheduling import pool

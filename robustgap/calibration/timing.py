@@ -19,10 +19,7 @@ import torch
 from robustgap import devices
 from robustgap.calibration import workload
 from robustgap.calibration.workload import seconds
-from robustgap.config.measure_config import ERRORS, Sampling
-from robustgap.config.plan import Plan, Task
-from robustgap.config.recipe import Recipe
-from robustgap.config.runtime import Runtime
+from robustgap.config import ERRORS, Plan, Recipe, Runtime, Sampling, Task
 from robustgap.data.datasets import dataset_sizes
 from robustgap.data.images import Images
 from robustgap.measures.probe import Probe
@@ -145,12 +142,7 @@ def _validation(
             return
         images = workload.batches_of(recipe, count, device).train
         work = partial(
-            metrics.split_errors,
-            step.model,
-            step.frozen,
-            images,
-            recipe,
-            runtime.eval_batch_size,
+            metrics.split_errors, step.model, step.frozen, images, recipe, runtime.eval_batch_size
         )
         seconds(work, device)
         timing.validation[str(count)] = seconds(work, device, ROUNDS * TURN)

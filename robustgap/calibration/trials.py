@@ -8,7 +8,7 @@ from importlib import import_module
 from multiprocessing.connection import Connection
 from typing import Any
 
-from robustgap.config.runtime import Runtime
+from robustgap.config import Runtime
 from robustgap.errors import one_line
 from robustgap.scheduling.worker import exit_with_parent, spawn_context
 

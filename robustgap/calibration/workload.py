@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from robustgap import devices
-from robustgap.config.recipe import Attack, Recipe
+from robustgap.config import Attack, Recipe
 from robustgap.data.datasets import Sizes, dataset_sizes
 from robustgap.data.images import Data, Images
 from robustgap.training.factory import create_model

@@ -15,9 +15,8 @@ from tokenize import TokenError
 
 import numpy as np
 
+from robustgap.config import Dataset, ExtraData, absolute_path
 from robustgap.config.conf_files import reads_path
-from robustgap.config.recipe import Dataset, ExtraData
-from robustgap.config.schema import absolute_path
 from robustgap.data.arrays import ImageArrays, Streams, data_digest
 from robustgap.errors import Refusal
 from robustgap.store.files import TEMPORARY, atomic, exclusive, write_array, write_json

@@ -7,8 +7,7 @@ from contextlib import contextmanager
 from http.client import HTTPException
 from pathlib import Path
 
-from robustgap.config.recipe import Dataset
-from robustgap.config.schema import absolute_path
+from robustgap.config import Dataset, absolute_path
 from robustgap.data.cache import location, prepare_command
 from robustgap.errors import Refusal
 from robustgap.store.files import atomic

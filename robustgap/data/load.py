@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from robustgap.config import Dataset, ExtraData, absolute_path
 from robustgap.config.identity import content_digest
-from robustgap.config.recipe import USER_FILES, Dataset, ExtraData
-from robustgap.config.schema import absolute_path
+from robustgap.config.recipe import USER_FILES
 from robustgap.data import cache
 from robustgap.data.arrays import (
     ImageArrays,

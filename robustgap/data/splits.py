@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from robustgap.config.identity import derive_seed
-from robustgap.config.recipe import Dataset
+from robustgap.config import Dataset, derive_seed
 from robustgap.data.arrays import ImageArrays
 from robustgap.errors import Refusal
 

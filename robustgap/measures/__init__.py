@@ -2,7 +2,13 @@
 
 from robustgap.measures.dispersion import local_dispersion
 from robustgap.measures.error_rates import clean_errors, errors, gap_autoattack
-from robustgap.measures.flatness import average_flat, pacbayes_flat, pacbayes_mag_flat
+from robustgap.measures.flatness import (
+    average_flat,
+    estimated_inv_sharpness,
+    estimated_sharpness,
+    pacbayes_flat,
+    pacbayes_mag_flat,
+)
 from robustgap.measures.gradients import w_grad_norm, x_grad_norm
 from robustgap.measures.margins import average_ce, boundary_thickness, inverse_margin, prob_margin
 from robustgap.measures.norms import (
@@ -13,7 +19,6 @@ from robustgap.measures.norms import (
     path_norm,
 )
 from robustgap.measures.probe import Probe
-from robustgap.measures.sharpness import estimated_inv_sharpness, estimated_sharpness
 from robustgap.measures.smoothness import kl_divergence, local_lip
 from robustgap.store.values import Value
 

@@ -9,7 +9,7 @@ from pydantic import Field
 from torch import Tensor
 
 from robustgap import attacks
-from robustgap.config.recipe import Attack
+from robustgap.config import Attack
 from robustgap.config.schema import (
     NonNegativeFloat,
     PositiveFloat,

@@ -6,10 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from robustgap.config.schema import (
-    PositiveInt,
-    validated,
-)
+from robustgap.config.schema import PositiveInt, validated
 from robustgap.data.images import Images
 from robustgap.errors import Refusal
 from robustgap.measures import numerics

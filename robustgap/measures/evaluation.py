@@ -10,8 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import data
 
-from robustgap.config.component import Component
-from robustgap.config.measure_config import ERRORS, MeasureConfig, Sampling
+from robustgap.config import ERRORS, Component, MeasureConfig, Sampling
 from robustgap.config.parsing import MEASURE_FILES, built_in_measures, parse_attack
 from robustgap.config.schema import ANY_CASE, PositiveInt, parse, parse_fields
 from robustgap.data.images import Images

@@ -12,11 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from robustgap import devices, models
-from robustgap.config.component import Component
-from robustgap.config.identity import fingerprint
-from robustgap.config.measure_config import MeasureConfig
+from robustgap.config import Component, MeasureConfig, Runtime, fingerprint
 from robustgap.config.measure_sources import ExternalModels
-from robustgap.config.runtime import Runtime
 from robustgap.data.images import Data, Images
 from robustgap.data.load import load_data
 from robustgap.errors import Refusal

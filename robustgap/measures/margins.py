@@ -9,14 +9,8 @@ from pydantic import Field
 from torch import Tensor
 
 from robustgap import attacks
-from robustgap.config.recipe import Attack
-from robustgap.config.schema import (
-    ANY_CASE,
-    NonNegativeFloat,
-    PositiveInt,
-    TwoOrMore,
-    validated,
-)
+from robustgap.config import Attack
+from robustgap.config.schema import ANY_CASE, NonNegativeFloat, PositiveInt, TwoOrMore, validated
 from robustgap.measures.numerics import Undefined, loss
 from robustgap.measures.probe import Probe
 from robustgap.store.values import Value

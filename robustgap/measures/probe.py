@@ -8,9 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from robustgap import attacks
-from robustgap.config.identity import derive_seed
-from robustgap.config.measure_config import Sampling
-from robustgap.config.recipe import Attack
+from robustgap.config import Attack, Sampling, derive_seed
 from robustgap.data.images import Images
 from robustgap.data.splits import shuffled
 from robustgap.devices import cudnn_benchmark, exact_float32

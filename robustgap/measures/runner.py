@@ -14,8 +14,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from robustgap.config.component import Component
-from robustgap.config.measure_config import MeasureConfig
+from robustgap.config import Component, MeasureConfig
 from robustgap.errors import Refusal, one_line
 from robustgap.measures.numerics import ZERO_SHARE, Undefined, mean
 from robustgap.measures.probe import Probe

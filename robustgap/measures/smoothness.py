@@ -7,10 +7,7 @@ import torch
 from torch import Tensor
 
 from robustgap import attacks
-from robustgap.config.schema import (
-    ANY_CASE,
-    validated,
-)
+from robustgap.config.schema import ANY_CASE, validated
 from robustgap.measures.numerics import Undefined
 from robustgap.measures.probe import Probe
 

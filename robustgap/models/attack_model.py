@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from robustgap.attacks import evaluating, pgd
-from robustgap.config.recipe import Attack
+from robustgap.config import Attack
 from robustgap.devices import autocast, exact_float32
 from robustgap.models.builder import Normalize
 from robustgap.models.fast_convs import FastConv, fast_form

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from robustgap.config.component import Component
+from robustgap.config import Component
 from robustgap.errors import Refusal
 
 

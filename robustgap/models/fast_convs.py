@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-# The limits within which each form beat torch's conv in benchmarks/training.py.
+# The limits within which each form beat torch's conv in benchmarks/convs.py and training.py.
 MATRIX_ENTRIES = 2**17  # inputs times outputs of one image
 STEM_CHANNELS = 4  # input channels, at most
 

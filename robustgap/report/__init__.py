@@ -9,20 +9,18 @@ from robustgap.analysis.cells import frame_text
 from robustgap.analysis.induced_table import collect_trajectories
 from robustgap.analysis.results_table import ResultsTable, Unsupported, build_results_table
 from robustgap.analysis.study_table import StudyInfo, collect_study
-from robustgap.config.analysis import AnalysisSettings
-from robustgap.config.plan import Plan
+from robustgap.config import AnalysisSettings, Plan
 from robustgap.report.blocks import Block, Section
 from robustgap.report.findings import Findings
 from robustgap.report.induced_report import write_induced_report
 from robustgap.report.page import write_sections
 from robustgap.report.sections import (
+    correlations,
     learning_curves,
     predictors,
     published,
-    rank_tables,
     runs_and_data,
     scatter_plots,
-    stricter_tests,
     summary,
 )
 from robustgap.store.files import write_text
@@ -33,19 +31,15 @@ Part = Callable[[Findings], Iterator[Block]]
 SECTIONS: dict[str, Sequence[Part]] = {
     "The answer": [summary.summary, summary.ranking],
     "Scatter plots": [scatter_plots.explorer, scatter_plots.strongest],
-    "One factor at a time": [rank_tables.by_factor],
+    "One factor at a time": [correlations.by_factor],
     "Among robust models": [
-        rank_tables.among_robust,
+        correlations.among_robust,
         scatter_plots.among_robust,
         scatter_plots.separation,
     ],
-    "The second target": [rank_tables.second_target, rank_tables.second_target_among_robust],
+    "The second target": [correlations.second_target, correlations.second_target_among_robust],
     "Linear predictors": [predictors.one_added, predictors.selected, predictors.second_target],
-    "Stricter tests": [
-        stricter_tests.partial,
-        stricter_tests.information,
-        stricter_tests.sign_error,
-    ],
+    "Stricter tests": [correlations.partial, correlations.information, correlations.sign_error],
     "Robust overfitting": [learning_curves.curves, learning_curves.best_and_last],
     "Norms, sharpness, attacks": [
         scatter_plots.norms,

@@ -6,14 +6,8 @@ from pathlib import Path
 import pandas as pd
 
 from robustgap.analysis.cells import frame_text
-from robustgap.analysis.induced_table import (
-    ELD,
-    FITTED,
-    SERIES,
-    Trajectories,
-    correlations,
-)
-from robustgap.config.analysis import AnalysisSettings
+from robustgap.analysis.induced_table import ELD, FITTED, SERIES, Trajectories, correlations
+from robustgap.config import AnalysisSettings
 from robustgap.report import induced_figures
 from robustgap.report.blocks import Block, Column, Section, Table, fixed
 from robustgap.report.page import write_sections

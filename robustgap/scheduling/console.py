@@ -9,15 +9,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from rich.progress import (
-    BarColumn,
-    MofNCompleteColumn,
-    Progress,
-    TextColumn,
-    TimeRemainingColumn,
-)
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from robustgap.config.plan import Plan, Task, describe
+from robustgap.config import Plan, Task, describe
 from robustgap.formatting import plural
 from robustgap.scheduling.run_status import job_failure
 from robustgap.scheduling.slurm.job_queue import Queue

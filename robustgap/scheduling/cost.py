@@ -6,12 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 
-from robustgap.config.cluster import Local, Slurm
-from robustgap.config.component import Component
-from robustgap.config.identity import fingerprint
-from robustgap.config.plan import Plan, Task
-from robustgap.config.recipe import Recipe
-from robustgap.config.runtime import Runtime
+from robustgap.config import Component, Local, Plan, Recipe, Runtime, Slurm, Task, fingerprint
 from robustgap.data.datasets import dataset_sizes
 from robustgap.scheduling import flops, local, pool
 from robustgap.store import profiles, values

@@ -7,11 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from robustgap.config.analysis import AnalysisSettings
-from robustgap.config.cluster import Local, Slurm
+from robustgap.config import AnalysisSettings, Local, Plan, Runtime, Slurm, Task
 from robustgap.config.component import add_import_paths
-from robustgap.config.plan import Plan, Task
-from robustgap.config.runtime import Runtime
 from robustgap.formatting import format_bytes, format_duration, plural
 from robustgap.scheduling import console, cost, flops, local, preflight
 from robustgap.scheduling.run_status import run_statuses
@@ -201,11 +198,7 @@ def _memory_lines(record: dict[str, Any], site: Local | Slurm) -> Iterator[str]:
 
 
 def _scripts(
-    plan: Plan,
-    batches: Sequence[PlannedArray],
-    out: Path,
-    site: Slurm,
-    analysis: AnalysisSettings,
+    plan: Plan, batches: Sequence[PlannedArray], out: Path, site: Slurm, analysis: AnalysisSettings
 ) -> Iterator[str]:
     if len(batches) == 1:
         yield "There is nothing to submit."

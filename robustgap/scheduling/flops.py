@@ -5,9 +5,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from robustgap.config.component import Component
-from robustgap.config.measure_config import MeasureConfig
-from robustgap.config.recipe import TEST_SELECTION_SIZE, Recipe
+from robustgap.config import Component, MeasureConfig, Recipe
+from robustgap.config.recipe import TEST_SELECTION_SIZE
 from robustgap.data.datasets import Sizes, dataset_sizes
 
 GPU_FLOP_PER_SECOND = 1e14  # assumed

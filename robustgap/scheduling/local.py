@@ -6,9 +6,7 @@ import time
 from collections.abc import Sequence
 from contextlib import closing
 
-from robustgap.config.cluster import Local
-from robustgap.config.plan import Task, describe
-from robustgap.config.runtime import Runtime
+from robustgap.config import Local, Runtime, Task, describe
 from robustgap.formatting import plural
 from robustgap.scheduling import console, pool
 

@@ -16,8 +16,7 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple
 
-from robustgap.config.plan import Task
-from robustgap.config.runtime import Runtime
+from robustgap.config import Runtime, Task
 from robustgap.errors import Refusal
 from robustgap.scheduling.worker import WARNINGS, serve, spawn_context
 from robustgap.store.run import Run

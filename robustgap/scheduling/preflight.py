@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from importlib.util import find_spec
 
+from robustgap.config import Runtime, Task
 from robustgap.config.component import add_import_paths
-from robustgap.config.plan import Task
-from robustgap.config.runtime import Runtime
 from robustgap.data.load import missing_data
 from robustgap.errors import Refusal
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from robustgap.config.plan import Task
+from robustgap.config import Task
 from robustgap.errors import Refusal
 from robustgap.scheduling.slurm.job_queue import Job, Queue, read_queue
 from robustgap.store import values

@@ -10,9 +10,7 @@ from functools import cache, partial
 import torch
 
 from robustgap import devices
-from robustgap.config.plan import Task
-from robustgap.config.recipe import Recipe
-from robustgap.config.runtime import Runtime
+from robustgap.config import Recipe, Runtime, Task
 from robustgap.data.images import Data
 from robustgap.errors import Refusal, one_line
 from robustgap.measures.probe import Probe

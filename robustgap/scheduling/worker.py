@@ -16,8 +16,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.context import SpawnContext
 from unittest.mock import patch
 
-from robustgap.config.plan import Task
-from robustgap.config.runtime import Runtime
+from robustgap.config import Runtime, Task
 from robustgap.errors import Refusal, one_line
 from robustgap.store.run import Run
 

@@ -1,5 +1,6 @@
 """Atomic writes, locks, and reads that name a damaged file."""
 
+import csv
 import fcntl
 import json
 import logging
@@ -33,6 +34,17 @@ def damaged(path: Path, cause: object) -> Refusal:
         f"{path} is damaged ({cause}). It was left as it is: restore it from a backup, "
         f"or move {moved} away to have it made again."
     )
+
+
+@contextmanager
+def parsing(path: Path) -> Iterator[None]:
+    """Report content of an unexpected shape as damage to the file."""
+    try:
+        yield
+    except Refusal:
+        raise
+    except (LookupError, TypeError, AttributeError, ValueError, csv.Error) as error:
+        raise damaged(path, repr(error)) from None
 
 
 @contextmanager

@@ -9,8 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
-from robustgap.config.identity import fingerprint
-from robustgap.config.recipe import Recipe
+from robustgap.config import Recipe, fingerprint
 from robustgap.errors import Refusal, first_line
 from robustgap.store.files import exclusive, write_json
 from robustgap.store.run import FORMAT, read_versioned

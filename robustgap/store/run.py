@@ -11,9 +11,17 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from robustgap.config.recipe import Labels, Recipe
+from robustgap.config import Labels, Recipe
 from robustgap.errors import Refusal
-from robustgap.store.files import TEMPORARY, damaged, exclusive, read_json, write_json, write_text
+from robustgap.store.files import (
+    TEMPORARY,
+    damaged,
+    exclusive,
+    parsing,
+    read_json,
+    write_json,
+    write_text,
+)
 from robustgap.store.serialization import from_record, to_record
 
 FORMAT = 1
@@ -110,19 +118,15 @@ class Run:
 
     def recipe(self) -> tuple[Recipe, Labels]:
         record = self.started()
-        try:
+        with parsing(self.folder / "run.json"):
             return from_record(Recipe, record["recipe"]), record["labels"]
-        except (KeyError, TypeError, ValueError) as error:
-            raise damaged(self.folder / "run.json", repr(error)) from None
 
     def result(self) -> Result | None:
         """None until the training has ended."""
         self.record()  # refuses a newer format
         path = self.folder / "result.json"
-        try:
+        with parsing(path):
             return from_record(Result, read_json(path))
-        except TypeError as error:
-            raise damaged(path, error) from None
 
     def save_result(self, result: Result) -> None:
         write_json(self.folder / "result.json", to_record(result))
@@ -131,14 +135,12 @@ class Run:
         path = self.folder / "history.csv"
         if not path.exists():
             return []
-        try:
+        with parsing(path):
             rows = csv.DictReader(path.read_text().splitlines())
             return [
                 {key: math.nan if cell == "" else float(cell) for key, cell in row.items()}
                 for row in rows
             ]
-        except (TypeError, ValueError, csv.Error) as error:
-            raise damaged(path, error) from None
 
     def save_history(self, history: History) -> None:
         text = io.StringIO()

@@ -3,10 +3,9 @@
 import dataclasses
 from pathlib import Path
 
-from robustgap.config.measure_config import MeasureConfig
-from robustgap.config.plan import Plan
+from robustgap.config import MeasureConfig, Plan
 from robustgap.errors import Refusal, suggest
-from robustgap.store.files import damaged, write_json
+from robustgap.store.files import parsing, write_json
 from robustgap.store.run import FORMAT, read_versioned
 from robustgap.store.serialization import from_record, to_record
 
@@ -32,13 +31,11 @@ def load_plan(out: Path, name: str) -> Plan | None:
     whole = read_versioned(path)
     if whole is None:
         return None
-    try:
+    with parsing(path):
         shared = [from_record(MeasureConfig, measuring) for measuring in whole["measurings"]]
         for task in whole["plan"]["tasks"]:
             task["measuring"] = shared[task["measuring"]]
         return from_record(Plan, whole["plan"])
-    except (LookupError, TypeError, ValueError) as error:
-        raise damaged(path, repr(error)) from None
 
 
 def study_names(out: Path) -> list[str]:

@@ -5,8 +5,8 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from robustgap.config.measure_config import MeasureConfig
-from robustgap.store.files import damaged, read_json, write_json
+from robustgap.config import MeasureConfig
+from robustgap.store.files import parsing, read_json, write_json
 from robustgap.store.serialization import from_record, to_record
 
 
@@ -57,10 +57,8 @@ def load(folder: Path, measuring: MeasureConfig, name: str) -> Values:
     record = read_json(path)
     if record is None:
         return {}
-    try:
+    with parsing(path):
         return {column: from_record(Value, value) for column, value in record["values"].items()}
-    except (KeyError, TypeError, AttributeError, ValueError) as error:
-        raise damaged(path, repr(error)) from None
 
 
 def load_all(folder: Path, measuring: MeasureConfig) -> Values:

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from robustgap.config.identity import derive_seed
-from robustgap.config.recipe import Recipe
+from robustgap.config import Recipe, derive_seed
 from robustgap.data.augment import Augmentation
 from robustgap.data.images import Images
 

@@ -8,7 +8,7 @@ import shutil
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
-from robustgap.config.recipe import Recipe, epoch_checkpoint
+from robustgap.config import Recipe, epoch_checkpoint
 from robustgap.store.run import STATE, History, Run
 from robustgap.store.tensors import Tensors, cpu_copy, load_tensors, save_tensors, write_tensors
 from robustgap.training.metrics import best_epoch

@@ -18,8 +18,7 @@ from torch import Tensor
 
 from robustgap import devices
 from robustgap.attacks import Network
-from robustgap.config.recipe import Recipe
-from robustgap.config.runtime import Runtime
+from robustgap.config import Recipe, Runtime
 from robustgap.data.images import Data
 from robustgap.errors import Refusal, one_line
 from robustgap.store import profiles

@@ -4,9 +4,7 @@ import torch
 from torch import nn
 
 from robustgap import models
-from robustgap.config.identity import derive_seed
-from robustgap.config.recipe import Recipe
-from robustgap.config.runtime import Runtime
+from robustgap.config import Recipe, Runtime, derive_seed
 from robustgap.data.images import Data
 from robustgap.data.load import load_data
 from robustgap.errors import Refusal

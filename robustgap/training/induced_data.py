@@ -13,10 +13,7 @@ import numpy as np
 import torch
 
 from robustgap import attacks
-from robustgap.config.identity import derive_seed
-from robustgap.config.plan import Task
-from robustgap.config.recipe import Recipe, epoch_checkpoint
-from robustgap.config.runtime import Runtime
+from robustgap.config import Recipe, Runtime, Task, derive_seed, epoch_checkpoint
 from robustgap.data.images import Data, Images
 from robustgap.errors import Refusal
 from robustgap.models.attack_model import make_attack_model

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from robustgap import attacks
 from robustgap.attacks import Network
-from robustgap.config.recipe import Attack
+from robustgap.config import Attack
 
 Loss = Callable[[], Tensor]
 

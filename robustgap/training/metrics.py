@@ -6,9 +6,8 @@ import torch
 from torch import nn
 
 from robustgap import attacks
-from robustgap.config.identity import derive_seed
-from robustgap.config.recipe import TEST_SELECTION_SIZE, Recipe
-from robustgap.config.runtime import Runtime
+from robustgap.config import Recipe, Runtime, derive_seed
+from robustgap.config.recipe import TEST_SELECTION_SIZE
 from robustgap.data.images import Data, Images
 from robustgap.devices import exact_float32
 from robustgap.models.attack_model import AttackModel

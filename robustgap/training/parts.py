@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from robustgap.config.recipe import Recipe
+from robustgap.config import Recipe
 from robustgap.data.augment import Augmentation, CropFlip
 from robustgap.training.optimizers import Optimizer, create_optimizer
 from robustgap.training.schedules import Schedule, step_decay

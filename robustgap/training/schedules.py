@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from robustgap.config.recipe import Recipe
+from robustgap.config import Recipe
 
 Schedule = Callable[[float], float]
 """Gives a step's learning rate from the epochs before it. 2.5 is the middle of the third epoch."""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from torch import Tensor, nn
 
 from robustgap.attacks import Network
-from robustgap.config.recipe import Recipe
+from robustgap.config import Recipe
 from robustgap.devices import autocast
 from robustgap.models.attack_model import make_attack_model
 from robustgap.training import methods

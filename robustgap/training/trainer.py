@@ -10,9 +10,7 @@ import torch
 from torch import nn
 
 from robustgap import devices
-from robustgap.config.identity import derive_seed
-from robustgap.config.recipe import Labels, Recipe
-from robustgap.config.runtime import Runtime
+from robustgap.config import Labels, Recipe, Runtime, derive_seed
 from robustgap.data.images import Data
 from robustgap.models.attack_model import FrozenCopy, make_attack_model
 from robustgap.store.provenance import provenance

@@ -53,10 +53,12 @@ def coverage(function, truth, *, runs, rho, studies=300, **options):
 
 
 # For normal variables with correlation rho, tau is 2 asin(rho) / pi: a third at rho = 0.5.
+@pytest.mark.slow
 def test_total_tau_intervals_cover_the_truth_about_95_percent_of_the_time():
     assert 0.92 <= coverage(analysis.total_tau, 1 / 3, runs=24, rho=0.5, factors=[]) <= 0.985
 
 
+@pytest.mark.slow
 def test_psi_intervals_cover_the_truth_about_95_percent_of_the_time():
     options = {"runs": 36, "rho": 0.5, "studies": 200, "factors": ["width", "early_stop"]}
     assert 0.91 <= coverage(analysis.psi, 1 / 3, **options) <= 0.985

@@ -234,6 +234,7 @@ def test_huang_and_chows_published_taus(test_data):
     assert round(result["value"][0], 4) == 0.6677
 
 
+@pytest.mark.slow
 def test_reference_values_for_dziugaites_table(test_data):
     table = analysis.read_table(test_data / "tables" / "dziugaite_nin.csv")
     factors = ["dataset", "lr", "model_depth", "model_width", "train_dataset_size"]

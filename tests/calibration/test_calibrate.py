@@ -122,6 +122,7 @@ def test_the_price_is_the_sum_of_its_parts(tmp_path):
     assert {cost.basis for cost in price().runs.values()} == {"assumed"}
 
 
+@pytest.mark.slow
 def test_calibrating_prices_a_study_whose_dry_run_then_lists_what_is_left(tmp_path):
     study = *NARROW, "epochs=2", "measures=basic", "cluster.workers=1", "compile=false"
 
@@ -146,6 +147,7 @@ def test_calibrating_prices_a_study_whose_dry_run_then_lists_what_is_left(tmp_pa
     assert (done["device_hours"], done["run_ids"], done["trainings"]) == (0, [], 2)
 
 
+@pytest.mark.slow
 def test_a_model_that_cannot_be_timed_is_named(tmp_path):
     (tmp_path / "mine.py").write_text("def model():\n    raise MemoryError('too wide')\n")
     args = "model._target_=mine.model", "compile=false", "cluster.workers=1"
@@ -153,14 +155,15 @@ def test_a_model_that_cannot_be_timed_is_named(tmp_path):
     assert "custom could not be timed: MemoryError: too wide" in said and "Traceback" not in said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "verb, setting, message",
     [
         ("study", "json=true", "dry_run=true"),
         ("study", "compile=sometimes", "auto"),
-        ("study", "checkpoint_every=0", "whole number"),
-        ("study", "cluster.runs_per_gpu=100000000000", "64 or fewer"),
-        ("calibrate", "minutes=1e9", "below 1440"),
+        ("study", "checkpoint_every=0", "greater than or equal to 1"),
+        ("study", "cluster.runs_per_gpu=100000000000", "less than or equal to 64"),
+        ("calibrate", "minutes=1e9", "less than 1440"),
         ("calibrate", "dry_run=true", "robustgap study"),
     ],
 )
@@ -168,6 +171,7 @@ def test_refusals(tmp_path, verb, setting, message):
     assert message in refused(verb, "study=demo", setting, cwd=tmp_path)
 
 
+@pytest.mark.slow
 def test_cifar_small_is_the_whole_factorial_and_is_priced_on_a_file_too(tmp_path):
     x, y = np.zeros((1300, 32, 32, 3), np.uint8), np.arange(1300) % 10
     np.savez(tmp_path / "few.npz", x_train=x, y_train=y, x_test=x[:200], y_test=y[:200])

@@ -31,6 +31,7 @@ def test_settings_work_as_people_type_them():
     assert task("early_stop=on").checkpoints == ("best",)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "args, message",
     [

@@ -12,8 +12,8 @@ from data.standin import write_standin
 from helpers import ROOT, refused, run
 
 from robustgap.config.recipe import Dataset, ExtraData
-from robustgap.data.datasets import Sizes, dataset_sizes, digits, missing_data
-from robustgap.data.load import prepare_data
+from robustgap.data.datasets import Sizes, dataset_sizes, digits
+from robustgap.data.load import missing_data, prepare_data
 from robustgap.errors import Refusal
 
 DIGITS = {"train_size": 512, "val_size": 128, "test_size": 645}
@@ -181,6 +181,7 @@ def test_prepared_data_can_be_copied_and_is_then_hashed_only_until_prepared(tmp_
     assert loaded(tmp_path / "b", "cifar10").digest == digest
 
 
+@pytest.mark.slow
 def test_a_new_dataset_is_one_module_and_one_yaml_file(tmp_path):
     shutil.copytree(ROOT / "robustgap", tmp_path / "robustgap")
     shutil.copytree(ROOT / "conf", tmp_path / "conf")

@@ -7,7 +7,7 @@ from data.reading import loaded, pixels, saved
 
 from robustgap.config.identity import content_digest
 from robustgap.config.recipe import Dataset, ExtraData
-from robustgap.data import arrays, images, load
+from robustgap.data import images, load
 from robustgap.data.load import prepare_data
 from robustgap.errors import Refusal
 
@@ -30,7 +30,7 @@ LABELS = {
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(arrays, "CHUNK_VALUES", 1000)
+    monkeypatch.setattr("robustgap.data.arrays.CHUNK_VALUES", 1000)
 
 
 def respelled(arrays, kind, spell):
@@ -148,7 +148,7 @@ def test_large_data_is_converted_once_and_never_held_whole(arrays, tmp_path, mon
     y = np.arange(500) % 3
     large = {"x_train": x, "y_train": y, "x_test": x[:9], "y_test": y[:9]}
     path = saved(tmp_path / "large.npz", large)
-    monkeypatch.setattr(arrays, "CHUNK_VALUES", 2**16)
+    monkeypatch.setattr("robustgap.data.arrays.CHUNK_VALUES", 2**16)
     monkeypatch.setattr(load, "IN_MEMORY_BYTES", 2**20)
     monkeypatch.setattr(images, "HOST_BYTES", 2**20)
     tracemalloc.start()

@@ -56,6 +56,7 @@ def waits(counts, name, examples=16):
 MEASURES = built_in_measures("kim2023")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name, most", [("pacbayes_flat", 200), ("pacbayes_mag_flat", 200), ("average_flat", 40)]
 )
@@ -71,17 +72,17 @@ def test_w_grad_norm_waits_once_a_batch(counts, monkeypatch):
 MEMORY = """
 import dataclasses, re, torch
 from robustgap import devices, models
-from robustgap.config import catalogue
+from robustgap.config.parsing import built_in_measures
 from robustgap.config.recipe import Attack
 from robustgap.data.images import Images
 from robustgap.measures.probe import Probe
-from robustgap.measures.running import compute
+from robustgap.measures.runner import compute
 
 def memory(key):
     return 1024 * int(re.search(key + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
 
 devices.keep_freed_memory()
-x, measures = torch.rand(2, 3, 4, 4), catalogue.named("kim2023")
+x, measures = torch.rand(2, 3, 4, 4), built_in_measures("kim2023")
 model = models.wide_resnet(34, 10).eval()
 images, before = Images(x, model(x).argmax(1)), memory("VmRSS")
 probe = Probe(model, images, images, Attack.of(8 / 255, 1), init=model.state_dict())
@@ -95,6 +96,7 @@ print(memory("VmHWM") - before)
 """
 
 
+@pytest.mark.slow
 def test_measuring_a_wrn_34_10_takes_at_most_1_gb_on_top_of_the_model():
     # On the CPU, where the copies that a GPU would hold count too. Tiny images hide activations.
     peak = subprocess.check_output([sys.executable, "-c", MEMORY], cwd=ROOT, text=True)

@@ -43,6 +43,7 @@ def test_a_step_does_not_wait_for_the_gpu(tmp_path, method, precision):
     assert loss.isfinite()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_a_graphed_run_ends_where_an_eager_one_does(tmp_path, method):
     # With eps 0 the two cannot differ by their random starts. The last batch is short.
@@ -59,6 +60,7 @@ def test_a_graphed_run_ends_where_an_eager_one_does(tmp_path, method):
     assert found[0.1, True][1] == pytest.approx(found[0.1, False][1], rel=0.05)
 
 
+@pytest.mark.slow
 def test_the_gpu_measures_what_the_cpu_does(tmp_path):
     task, runtime, run = tiny(tmp_path, "measures=[kim2023,dispersion]", "device=cuda")
     stages.train_task(task, runtime)

@@ -11,6 +11,8 @@ from robustgap.scheduling import stages
 from robustgap.store import profiles
 from robustgap.store.run import Run
 
+pytestmark = pytest.mark.slow
+
 STUDY = (
     *("study=tian_small", "dataset=digits", "grid.seed=0", "model.depth=2", "dataset.limit=null"),
     *("dataset.train_size=64", "dataset.val_size=16", "dataset.test_size=32", "batch_size=32"),

@@ -140,6 +140,7 @@ def test_the_dispersion_with_its_own_settings(network, data):
     assert result["local_dispersion"] == approx(sum(record.per_example) / 5, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_autoattack_reaches_the_exact_robust_error_of_a_linear_model():
     torch.manual_seed(0)
     weight, eps = torch.randn(10, 16), 0.008

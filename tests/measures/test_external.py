@@ -33,6 +33,7 @@ from robustgap.models import zoo
 PUBLIC = ["dataset=npz", "dataset.path=data.npz", f"import_paths=[{Path(__file__).parent}]"]
 
 
+@pytest.mark.slow
 def test_the_public_cifar_checkpoint_gives_the_reference_accuracies(test_data, tmp_path):
     output = run(
         "measure",
@@ -52,6 +53,7 @@ def test_the_public_cifar_checkpoint_gives_the_reference_accuracies(test_data, t
     assert row.test_robust_acc == approx(56.8, abs=1)
 
 
+@pytest.mark.slow
 def test_the_public_mnist_checkpoint_gives_the_reference_accuracies(test_data, tmp_path):
     def read(pattern, header):
         content = gzip.decompress(next((test_data / "mnist").glob(pattern)).read_bytes())
@@ -88,6 +90,7 @@ def folder(tmp_path):
     return nets
 
 
+@pytest.mark.slow
 def test_a_folder_becomes_a_table_though_one_file_is_bad(folder, tmp_path):
     (tmp_path / "my runs" / "a-page.pt").write_text("<html>")
     output = run(
@@ -145,6 +148,7 @@ def test_results_are_kept_by_weights_data_and_settings(folder, tmp_path, caplog,
     assert "normalisation" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "args, message",
     [

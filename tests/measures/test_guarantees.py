@@ -64,6 +64,7 @@ def test_there_are_27_and_the_basic_ones_share_their_settings():
     assert basic.items() <= full.items()
 
 
+@pytest.mark.slow
 def test_values_depend_on_neither_batch_size_nor_order(network, data):
     ten = [(x[:10], y[:10]) for x, y in data]
 
@@ -188,6 +189,7 @@ def job(folder):
     return run_measures(five(), lambda: probe_of(linear(torch.eye(2)), data), Path(folder))
 
 
+@pytest.mark.slow
 def test_a_job_killed_after_two_of_five_computes_three(tmp_path):
     code = "import sys; from measures.test_guarantees import job; job(sys.argv[1])"
     env = os.environ | {"DIE": "1", "PYTHONPATH": f"{ROOT}:{ROOT / 'tests'}"}

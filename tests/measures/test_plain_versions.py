@@ -164,6 +164,7 @@ def test_sharpness(probe, network, name, suffix):
     assert (value.value, value.stderr, value.n) == approx(expected, rel=1e-3)
 
 
+@pytest.mark.slow
 @both
 @pytest.mark.parametrize("name", ["pacbayes_flat", "pacbayes_mag_flat"])
 @torch.no_grad()

@@ -21,6 +21,7 @@ def named(name, shape=(3, 32, 32)):
     return models.build(parse_component("model", read_conf("model", name)), shape, 10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name, count, key",
     [
@@ -134,6 +135,7 @@ def test_a_strided_stem_has_the_convs_result_and_gradient(seed):
     torch.testing.assert_close(*(torch.autograd.grad(y, x, direction) for y in (ours, expected)))
 
 
+@pytest.mark.slow
 def test_a_steps_gradients_are_those_of_float64_at_every_width():
     # In its own process: oneDNN reads the limit once, and the fault can corrupt memory.
     env = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2", "PYTHONPATH": f"{ROOT}:{ROOT / 'tests'}"}

@@ -1,6 +1,7 @@
 """`analyze table=FILE` as a user runs it."""
 
 import pandas as pd
+import pytest
 from helpers import refused, run
 
 TABLE = """\
@@ -15,6 +16,7 @@ hp.lr;Net Depth;kept;l_train;l_test;Path Norm;spec
 """
 
 
+@pytest.mark.slow
 def test_a_spreadsheets_table_gives_the_same_bytes_twice_and_imports_no_torch(tmp_path):
     (tmp_path / "my sweep.csv").write_text(TABLE, "utf-8-sig")
     options = ["table=my sweep.csv", "target=l_test-l_train", "factors=[hp.lr,net depth]"]

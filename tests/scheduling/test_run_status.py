@@ -65,6 +65,7 @@ def test_a_study_shows_each_state_and_groups_failures_without_torch(tmp_path, ru
     assert f"{runs[5].folder / 'result.json'} is damaged" in said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("broken", [None, "measures/best/*.json", "history.csv", "run.json"])
 def test_the_report_gives_each_run_the_state_that_status_does(tmp_path, runs, broken):
     runs[0].save_history([{"epoch": 1}])
@@ -79,6 +80,7 @@ def test_the_report_gives_each_run_the_state_that_status_does(tmp_path, runs, br
     }
 
 
+@pytest.mark.slow
 def test_with_no_study_every_run_is_listed(tmp_path, runs):
     status = json.loads(run("status", "json=true", cwd=tmp_path))
     states = {one["id"]: one["state"] for one in status["runs"]}

@@ -55,6 +55,7 @@ UNFINISHED = ROOT / "tests/format1_unfinished"
 SHARED = "dataset=digits model.width=4 epochs=4 precision=fp32 keep_epochs=[1] batch_size=16"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings, run_id",
     [

@@ -12,6 +12,7 @@ from robustgap.store.run import STATE
 from robustgap.training import checkpoint, metrics
 
 
+@pytest.mark.slow
 def test_a_run_stopped_before_any_of_its_writes_resumes_to_the_same_bytes(tmp_path, monkeypatch):
     task, runtime, whole = tiny(tmp_path / "whole", *HARD)
     replace, writes = os.replace, []

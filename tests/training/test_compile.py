@@ -12,6 +12,7 @@ from robustgap.store.tensors import load_tensors
 from robustgap.training.compile import no_draws_on_the_host
 
 
+@pytest.mark.slow
 def test_a_compiled_run_ends_where_an_eager_one_does(tmp_path, monkeypatch):
     def trained(name, compile):
         # 96 images at 40 a batch: the last is short.

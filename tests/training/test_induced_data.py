@@ -33,6 +33,7 @@ def do(tasks, runtime):
         stages.measure_task(task, runtime)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "study, trajectories, size, model, algorithm, decays, attack",
     [
@@ -119,6 +120,7 @@ def test_a_limit_caps_only_sizes_that_are_not_given(tmp_path):
         assert (len(data.train), len(data.test)) == sizes
 
 
+@pytest.mark.slow
 def test_a_study_killed_inside_an_ide_resumes_to_the_same_report(tmp_path):
     args = (*SMALL, "seed=0", "grid.optimizer.weight_decay=[1e-4,1e-2]", "cluster.workers=1")
     plan = planned(*args)

@@ -40,6 +40,7 @@ def batch_norm(_):
     return trained(models.tiny_resnet(), x[:256], y[:256]), x, y, 0.08
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", [cifar, mnist, batch_norm])
 def test_the_bfloat16_attack_is_within_half_a_point(test_data, case):
     torch.manual_seed(0)

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.special import ndtr, stdtrit
 
-from robustgap.config.analysis import AnalysisSettings
+from robustgap.config import AnalysisSettings
 
 MIN_CLUSTERS = 5
 MIN_CLUSTERS_OF_GROUPS = 3  # each holds several runs

@@ -53,10 +53,7 @@ def below_both(
 
 
 def _tau(
-    concordant: np.ndarray,
-    pairs: np.ndarray,
-    tied: list[np.ndarray],
-    variant: str,
+    concordant: np.ndarray, pairs: np.ndarray, tied: list[np.ndarray], variant: str
 ) -> np.ndarray:
     """Tau from counts of pairs; `tied` are those tied in x, in y and in both."""
     free_x, free_y = pairs - tied[0], pairs - tied[1]

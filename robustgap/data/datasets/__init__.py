@@ -11,7 +11,7 @@ from functools import cache
 from importlib import import_module
 from pathlib import Path
 
-from robustgap.config.recipe import Dataset
+from robustgap.config import Dataset
 from robustgap.data.arrays import Streams
 from robustgap.data.splits import split_sizes
 from robustgap.errors import Refusal, suggest

@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from robustgap.config.recipe import Dataset, ExtraData
-from robustgap.config.schema import absolute_path
+from robustgap.config import Dataset, ExtraData, absolute_path
 from robustgap.data import cache
 from robustgap.data.arrays import ImageStream, Streams, describe_shape
 from robustgap.data.validation import canonical_labels, canonical_stream

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
-from robustgap.config.recipe import Dataset
+from robustgap.config import Dataset
 from robustgap.data import download
 from robustgap.data.arrays import ImageStream, Streams
 from robustgap.data.datasets import DatasetInfo, Sizes

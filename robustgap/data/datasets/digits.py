@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from robustgap.config.recipe import Dataset
+from robustgap.config import Dataset
 from robustgap.data.arrays import ImageStream, Streams
 from robustgap.data.datasets import DatasetInfo, Sizes
 from robustgap.data.splits import shuffled

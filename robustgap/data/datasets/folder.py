@@ -10,9 +10,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from robustgap.config import Dataset, absolute_path
 from robustgap.config.identity import visible_files
-from robustgap.config.recipe import Dataset
-from robustgap.config.schema import absolute_path
 from robustgap.data.arrays import ImageStream, Streams, chunk_slices
 from robustgap.data.datasets import DatasetInfo
 from robustgap.errors import Refusal

@@ -5,8 +5,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from robustgap.config.recipe import Dataset
-from robustgap.config.schema import absolute_path
+from robustgap.config import Dataset, absolute_path
 from robustgap.data import cache
 from robustgap.data.arrays import Streams
 from robustgap.data.datasets import DatasetInfo, Sizes, folder

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from robustgap.config.recipe import Dataset
+from robustgap.config import Dataset
 from robustgap.data import download
 from robustgap.data.arrays import ImageStream, Streams
 from robustgap.data.datasets import DatasetInfo, Sizes

@@ -11,8 +11,7 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy
 
-from robustgap.config.recipe import Dataset, ExtraData
-from robustgap.config.schema import absolute_path
+from robustgap.config import Dataset, ExtraData, absolute_path
 from robustgap.data.arrays import ImageStream, Streams, chunk_slices, describe_shape
 from robustgap.data.datasets import DatasetInfo
 from robustgap.data.validation import canonical_labels, canonical_stream, check_classes

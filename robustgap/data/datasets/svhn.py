@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from robustgap.config.recipe import Dataset
+from robustgap.config import Dataset
 from robustgap.data import download
 from robustgap.data.arrays import ImageStream, Streams
 from robustgap.data.datasets import DatasetInfo, Sizes

@@ -10,10 +10,9 @@ from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
 
+from robustgap.config import Runtime, Task
 from robustgap.config.component import add_import_paths
 from robustgap.config.conf_files import CONF_DIR, PACKAGE_DIR
-from robustgap.config.plan import Task
-from robustgap.config.runtime import Runtime
 from robustgap.errors import Refusal
 from robustgap.store.provenance import COMMIT_FILE, provenance
 

@@ -4,8 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from robustgap.config.cluster import Request, Slurm
-from robustgap.config.plan import Task
+from robustgap.config import Request, Slurm, Task
 from robustgap.errors import Refusal
 from robustgap.scheduling import flops
 from robustgap.scheduling.slurm.job_queue import Queue, job_id, measure_digests

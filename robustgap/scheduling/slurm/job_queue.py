@@ -10,11 +10,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from robustgap.config.identity import fingerprint
-from robustgap.config.plan import Task
+from robustgap.config import Task, fingerprint
 from robustgap.scheduling.slurm import commands
 from robustgap.scheduling.slurm.commands import Entry
-from robustgap.store.files import damaged, write_json
+from robustgap.store.files import parsing, write_json
 from robustgap.store.run import FORMAT, read_versioned
 from robustgap.store.serialization import from_record, to_record
 from robustgap.store.studies import study_folder
@@ -132,7 +131,5 @@ def measure_digests(task: Task) -> tuple[str, ...]:
 def _recorded(out: Path) -> Iterable[SubmittedArray]:
     for path in out.glob("studies/*/jobs/*/array.json"):
         if record := read_versioned(path):
-            try:
+            with parsing(path):
                 yield from_record(SubmittedArray, record["array"])
-            except (KeyError, TypeError, ValueError) as error:
-                raise damaged(path, repr(error)) from None

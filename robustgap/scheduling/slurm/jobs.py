@@ -10,9 +10,7 @@ from pathlib import Path
 
 import submitit
 
-from robustgap.config.analysis import AnalysisSettings
-from robustgap.config.plan import Plan, Task, describe
-from robustgap.config.runtime import Runtime
+from robustgap.config import AnalysisSettings, Plan, Runtime, Task, describe
 from robustgap.errors import Refusal, one_line
 from robustgap.scheduling import pool, worker
 from robustgap.scheduling.console import epoch_line

@@ -17,11 +17,7 @@ from typing import Any
 from submitit import SlurmExecutor
 from submitit.helpers import clean_env
 
-from robustgap.config.analysis import AnalysisSettings
-from robustgap.config.cluster import Request, Slurm
-from robustgap.config.identity import fingerprint
-from robustgap.config.plan import Plan
-from robustgap.config.runtime import Runtime
+from robustgap.config import AnalysisSettings, Plan, Request, Runtime, Slurm, fingerprint
 from robustgap.errors import Refusal
 from robustgap.formatting import plural
 from robustgap.scheduling import console, preflight

@@ -82,9 +82,9 @@ def test_a_model_and_a_stage_may_ask_for_more_or_less(composed):
         ({"flags": {"mem": "8G"}}, "cluster.mem"),
         ({"models": {"wrn34_10": {"hold": True}}}, "cluster.models.wrn34_10.hold"),
         ({"models": {"wrn34": {}}}, "Did you mean 'wrn34_10'"),
-        ({"runs_per_gpu": 0}, "whole number"),
+        ({"runs_per_gpu": 0}, "The value should be"),
         ({"time": "1:75:00"}, "30 minutes"),
-        ({"max_jobs": 0}, "whole number"),
+        ({"max_jobs": 0}, "The value should be"),
         ({"device": "cuda:1"}, "SLURM picks"),
     ],
 )
@@ -136,12 +136,14 @@ def test_a_queue_limit_that_nothing_fits_is_refused(composed, task):
         plan_arrays([task], [status], Queue([]), site(composed, max_jobs=2), 1001)
 
 
+@pytest.mark.slow
 def test_the_mini_study_is_as_wide_as_the_papers_and_needs_no_data(tmp_path):
     said = run("study", "study=mini", "dry_run=true", "device=cpu", cwd=tmp_path)
     assert "672 trainings, 1,344 models" in said and "No data is missing" in said
     assert "672 trainings: at the rates measured" in said
 
 
+@pytest.mark.slow
 def test_the_papers_dry_run_needs_no_data_cluster_or_torch_and_writes_nothing(tmp_path):
     (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")
     site_file = f"--config-dir={ROOT / 'launch'}", "cluster=example"
@@ -166,6 +168,7 @@ def reproduce(folder, *overrides):
     )
 
 
+@pytest.mark.slow
 def test_the_papers_script_stops_at_missing_extra_data_and_says_what_to_do(tmp_path):
     write_standin(tmp_path / "data", ["cifar10"], images=20)
     done = reproduce(tmp_path, "grid.model=resnet18", "method=at", "optimizer=sgd", "aug=none")
@@ -174,6 +177,7 @@ def test_the_papers_script_stops_at_missing_extra_data_and_says_what_to_do(tmp_p
     assert not (tmp_path / "outputs").exists()
 
 
+@pytest.mark.slow
 def test_the_papers_script_rehearses_on_this_machine(tmp_path):
     narrow = "method=at", "steps=1", "optimizer=sgd", "aug=none", "epochs=1", "measures=errors"
     narrow += ("compile=false", "cluster.workers=1", "minutes=5")
@@ -185,6 +189,7 @@ def test_the_papers_script_rehearses_on_this_machine(tmp_path):
     assert "Check passed" not in again.stdout and "Nothing to train" in again.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("text, minutes", [("30:00", 30), ("12:00:00", 720), ("1800", 1800)])
 def test_a_time_without_quotes_in_a_site_file_means_what_it_does_to_slurm(tmp_path, text, minutes):
     (tmp_path / "cluster").mkdir()
