@@ -19,7 +19,8 @@ from robustgap.config.analysis import AnalysisSettings
 from robustgap.report.blocks import Column, Figure, Section, Table
 from robustgap.report.page import write_sections
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("report")  # or each worker would write its own]
+# One group, or each worker would write its own report.
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("report")]
 
 FACTORS = ("model", "method", "steps", "aug", "early_stop")
 ODD = ["my_m&50%", "<b>x</b>", "=1+1", "$x_", "[a]\\|~^#{τ}日"]

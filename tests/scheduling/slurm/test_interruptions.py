@@ -11,7 +11,7 @@ import pytest
 from helpers import ROOT, run, start
 from scheduling.slurm.harness import EPOCHS, until
 
-pytestmark = [pytest.mark.slow, [pytest.mark.xdist_group("slurm"), pytest.mark.timeout(600)]]
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("slurm"), pytest.mark.timeout(600)]
 
 ON_CPUS = "cluster=slurm", "device=cpu"
 

@@ -10,7 +10,7 @@ from data.standin import write_standin
 from helpers import refused, run, start
 from scheduling.slurm.harness import Desk, local_cluster, until
 
-pytestmark = [pytest.mark.slow, [pytest.mark.xdist_group("slurm"), pytest.mark.timeout(600)]]
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("slurm"), pytest.mark.timeout(600)]
 
 HELD = "cluster=slurm", "cluster.hold=true"
 
