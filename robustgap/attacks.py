@@ -1,4 +1,4 @@
-"""One PGD loop. The objective, the norm and the start vary."""
+"""Projected gradient descent (PGD): one loop for every objective, norm and starting point."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,11 +9,8 @@ from torch import Tensor, nn
 
 from robustgap.config import Attack
 
-Network = Callable[[Tensor], Tensor]
-"""From images in [0, 1] to logits."""
-
-Objective = Callable[[Tensor], Tensor]
-"""From float32 logits to one value an example, which the attack raises."""
+Network = Callable[[Tensor], Tensor]  # maps images in [0, 1] to logits
+Objective = Callable[[Tensor], Tensor]  # maps float32 logits to the per-example values to maximise
 
 
 def cross_entropy(y: Tensor) -> Objective:
@@ -31,32 +28,32 @@ def kl(logits: Tensor, other: Tensor) -> Tensor:
 
 
 def uniform_start(x: Tensor, attack: Attack, generator: torch.Generator | None) -> Tensor:
-    """Offsets that are uniform in the attack's ball."""
+    """Random offsets, drawn uniformly from the attack's ball."""
     if attack.norm == "linf":
         return torch.empty_like(x, memory_format=torch.contiguous_format).uniform_(
             -attack.eps, attack.eps, generator=generator
         )
-    direction = _unit(torch.randn(x.shape, generator=generator, device=x.device))
-    radius = torch.rand(_per_example(x), generator=generator, device=x.device)
+    direction = _unit_vector(torch.randn(x.shape, generator=generator, device=x.device))
+    radius = torch.rand(_per_example_shape(x), generator=generator, device=x.device)
     return direction * attack.eps * radius ** (1 / x[0].numel())
 
 
 def gaussian_start(x: Tensor, generator: torch.Generator | None) -> Tensor:
-    """Small offsets, for objectives whose gradient vanishes at `x` itself."""
+    """Small Gaussian offsets, for objectives whose gradient is 0 at `x` itself."""
     return 0.001 * torch.randn(x.shape, generator=generator, device=x.device)
 
 
 def pgd(
     network: Network, x: Tensor, objective: Objective, attack: Attack, start: Tensor | None = None
 ) -> Tensor:
-    """The last iterate of projected gradient ascent from `x + start`.
+    """Maximise `objective`, starting from `x + start`, and return the images after the last step.
 
-    A module is attacked in eval mode, and keeps its weights, buffers, `.grad` and mode.
+    A module is attacked in eval mode. Its weights, buffers, `.grad` and mode are left unchanged.
     """
     x = x.detach()
     if attack.eps == 0:
         return x.clone()
-    if layout := getattr(network, "image_layout", None):  # or each step would convert twice
+    if layout := getattr(network, "image_layout", None):  # saves two conversions per step
         x = x.contiguous(memory_format=layout)
     if attack.norm == "linf":
         low, high = (x - attack.eps).clamp_(min=0), (x + attack.eps).clamp_(max=1)
@@ -65,29 +62,29 @@ def pgd(
         if attack.norm == "linf":
             return point.clamp(low, high)
         offset = point - x
-        return (x + offset * (attack.eps / _length(offset)).clamp(max=1)).clamp_(0, 1)
+        return (x + offset * (attack.eps / _l2_norm(offset)).clamp(max=1)).clamp_(0, 1)
 
     adversarial = project(x if start is None else x + start)
     with evaluating(network):
         for _ in range(attack.steps):
             gradient = input_gradient(network, adversarial, objective)
-            direction = gradient.sign() if attack.norm == "linf" else _unit(gradient)
+            direction = gradient.sign() if attack.norm == "linf" else _unit_vector(gradient)
             adversarial = project(adversarial.add(direction, alpha=attack.step_size))
     return adversarial.contiguous() if layout else adversarial
 
 
 def input_gradient(network: Network, x: Tensor, objective: Objective) -> Tensor:
-    """Each example's gradient of its own objective."""
+    """For each example, the gradient of its objective with respect to its image."""
     x = x.detach().requires_grad_()
     with torch.enable_grad():
-        # A sum, since a mean would shrink small gradients towards underflow.
+        # Sum, because a mean would make small gradients even smaller, and they could underflow.
         total = objective(network(x).to(x.dtype)).sum()
     return torch.autograd.grad(total, x)[0]
 
 
 @contextmanager
 def evaluating(network: Network) -> Iterator[None]:
-    """Eval mode for the block; afterwards each submodule has its own mode again."""
+    """Use eval mode inside the block, and then restore the mode of each submodule."""
     modules = network.modules() if isinstance(network, nn.Module) else ()
     training = [module for module in modules if module.training]
     for module in training:
@@ -99,16 +96,16 @@ def evaluating(network: Network) -> Iterator[None]:
             module.training = True
 
 
-def _per_example(x: Tensor) -> tuple[int, ...]:
+def _per_example_shape(x: Tensor) -> tuple[int, ...]:
     return (len(x),) + (1,) * (x.dim() - 1)
 
 
-def _length(x: Tensor) -> Tensor:
-    return x.flatten(1).norm(dim=1).view(_per_example(x))
+def _l2_norm(x: Tensor) -> Tensor:
+    return x.flatten(1).norm(dim=1).view(_per_example_shape(x))
 
 
-def _unit(x: Tensor) -> Tensor:
-    # Scaled first, since the square of a tiny gradient underflows. Zero stays zero.
-    largest = x.flatten(1).abs().amax(1).view(_per_example(x))
+def _unit_vector(x: Tensor) -> Tensor:
+    # Rescale first, because the square of a tiny gradient underflows. A zero vector stays zero.
+    largest = x.flatten(1).abs().amax(1).view(_per_example_shape(x))
     scaled = x / torch.where(largest > 0, largest, 1)
-    return scaled / _length(scaled).clamp(min=1)
+    return scaled / _l2_norm(scaled).clamp(min=1)

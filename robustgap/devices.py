@@ -1,4 +1,4 @@
-"""The device and the precision that work runs in."""
+"""Choosing and setting up the device and the precision."""
 
 import ctypes
 import os
@@ -18,14 +18,13 @@ from robustgap.errors import Refusal, first_line
 from robustgap.store.profiles import Hardware, processor
 
 SLURM_GPUS = "SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "SLURM_GPUS_ON_NODE"
-# The rest of a GPU's free memory is left to the model.
-DEVICE_SHARE = 0.2
-# Below this, casting costs more than bfloat16 saves.
+DEVICE_SHARE = 0.2  # of a GPU's free memory, for images or noise. The rest is left for the model.
+# For a model with fewer parameters, casting costs more time than bfloat16 saves.
 BFLOAT16_FROM_PARAMETERS = {"cuda": 1_000_000, "cpu": 50_000}
 
 
 def activate(runtime: Runtime) -> torch.device:
-    """Set this process up as `runtime` asks, and return its device."""
+    """Apply the settings of `runtime` to this process, and return the device."""
     add_import_paths(runtime.import_paths)
     if runtime.threads:
         torch.set_num_threads(runtime.threads)
@@ -34,29 +33,29 @@ def activate(runtime: Runtime) -> torch.device:
         keep_freed_memory()
         return device
     if device.index is not None:
-        torch.cuda.set_device(device)  # or each worker would also take memory on the first GPU
+        torch.cuda.set_device(device)  # otherwise every worker would also use memory on GPU 0
     _check_kernel(device)
     return device
 
 
 def choose(asked: str) -> torch.device:
-    """The device that a setting means. It takes no memory on a GPU, so it runs no kernel."""
+    """The device for the setting `device=`. No kernel is run, so no GPU memory is used."""
     count = 0 if asked == "cpu" else torch.cuda.device_count()
-    held = any(os.environ.get(name, "") for name in SLURM_GPUS)
-    if asked == "cpu" or (asked == "auto" and not count and not held):
+    job_has_gpu = any(os.environ.get(name) for name in SLURM_GPUS)
+    if asked == "cpu" or (asked == "auto" and not count and not job_has_gpu):
         return torch.device("cpu")
     device = torch.device("cuda" if asked == "auto" else asked)
     if (device.index or 0) >= count:
-        wish = "This job holds a GPU" if asked == "auto" else f"device={asked} was asked for"
+        need = "This job holds a GPU" if asked == "auto" else f"You gave device={asked}"
         raise Refusal(
-            f"{wish}, but PyTorch sees {count} GPUs here. Use device=cpu, or a machine with that "
-            "GPU and a build of PyTorch for it."
+            f"{need}, but PyTorch sees {count} GPUs here. Use device=cpu, or a machine that has "
+            "that GPU and a build of PyTorch that supports it."
         )
     return device
 
 
 def _check_kernel(device: torch.device) -> None:
-    """A GPU is also listed when the driver is too old, or this build has no kernels for it."""
+    """PyTorch lists a GPU even if the driver is too old or this build has no kernels for it."""
     try:
         torch.ones(1, device=device).add_(1).item()
     except (RuntimeError, AssertionError) as error:
@@ -73,18 +72,18 @@ def _check_kernel(device: torch.device) -> None:
 
 @cache
 def keep_freed_memory() -> None:
-    """Left alone, glibc hands freed activations back, and each step pays for new pages."""
+    """Stop glibc from returning freed memory to the system, or each step would need new pages."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold, mallopt = -1, -3, ctypes.CDLL(None).mallopt
         mallopt(trim_threshold, 2**28)
-        mallopt(mmap_threshold, 2**25)  # the most that it takes
+        mallopt(mmap_threshold, 2**25)  # the largest value that glibc accepts
 
 
 def room(device: torch.device, on_host: int) -> float:
-    """The bytes that one set of images or of noise may take on the device."""
+    """How many bytes one set of images or noise may use. On a CPU, the limit is `on_host`."""
     if device.type != "cuda":
         return on_host
-    # What an earlier run of this process has freed is still held by torch's allocator.
+    # Torch's allocator still holds the memory that earlier runs in this process have freed.
     reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return DEVICE_SHARE * (torch.cuda.mem_get_info(device)[0] + reusable)
 
@@ -103,7 +102,7 @@ def describe(device: torch.device) -> str:
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    """Whether the hardware computes in bfloat16. Emulating it is slower than float32."""
+    """Whether the hardware supports bfloat16. Emulated bfloat16 is slower than float32."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
     return device.type == "cpu" and _cpu_has_bfloat16()
@@ -126,7 +125,7 @@ def choose_precision(asked: str, model: nn.Module, device: torch.device) -> str:
 
 
 def autocast(device: torch.device, precision: str) -> AbstractContextManager[object]:
-    # With its cache on, autocast would go on using weights from before an in-place change.
+    # With its cache enabled, autocast would keep using the old weights after an in-place change.
     return torch.autocast(
         device.type, torch.bfloat16, enabled=precision == "bf16", cache_enabled=False
     )
@@ -134,7 +133,7 @@ def autocast(device: torch.device, precision: str) -> AbstractContextManager[obj
 
 @contextmanager
 def cudnn_benchmark(on: bool) -> Iterator[None]:
-    """Timing kernels pays in training. Measures meet many shapes, and must not depend on timing."""
+    """On for training. Off for measures, which see many shapes and must not depend on timing."""
     before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, on
     try:
         yield
@@ -144,11 +143,11 @@ def cudnn_benchmark(on: bool) -> Iterator[None]:
 
 @contextmanager
 def exact_float32(device: torch.device) -> Iterator[None]:
-    """True float32 for reported values: no TF32, and no autocast of the caller's."""
+    """Compute reported values in true float32: turn off TF32 and the caller's autocast."""
     backends = torch.backends
     exact: str | bool
     switches: tuple[object, ...]
-    if hasattr(backends, "fp32_precision"):  # from torch 2.9, which raises if the two are mixed
+    if hasattr(backends, "fp32_precision"):  # torch 2.9+ raises if mixed with allow_tf32
         name, exact = "fp32_precision", "ieee"
         switches = attrgetter("cuda.matmul", "cudnn.conv", "mkldnn.matmul", "mkldnn.conv")(backends)
     else:

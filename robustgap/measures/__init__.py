@@ -1,4 +1,4 @@
-"""The measures. Each is a function `f(probe, **params)`; conf/measures/ names and sets them."""
+"""The measures. Each is a function `f(probe, **params)`, with its settings in conf/measures/."""
 
 from robustgap.measures.dispersion import local_dispersion
 from robustgap.measures.error_rates import clean_errors, errors, gap_autoattack

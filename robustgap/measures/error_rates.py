@@ -1,31 +1,27 @@
-"""The errors and the robust generalization gap, in percent, on whole splits."""
+"""The errors and the robust generalization gap, in percent, on the complete splits."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from robustgap.config.schema import PositiveInt, validated
-from robustgap.data.images import Images
 from robustgap.errors import Refusal
 from robustgap.measures import numerics
 from robustgap.measures.numerics import Undefined, mean, wrong
 from robustgap.measures.probe import Probe
 from robustgap.store.values import Value, Values
 
-COLUMNS = (
-    "train_error",
-    "test_error",
-    "train_robust_error",
-    "test_robust_error",
-    "test_robust_acc",
-    "gap",
-)
 CLEAN_COLUMNS = "train_error", "test_error", "clean_gap"
+ROBUST_COLUMNS = "train_robust_error", "test_robust_error", "test_robust_acc", "gap"
+COLUMNS = "train_error", "test_error", *ROBUST_COLUMNS
+AUTOATTACK_COLUMNS = "train_autoattack_error", "test_autoattack_error", "gap_autoattack"
 
 
 def errors(probe: Probe) -> Values:
+    """The clean and robust errors on both splits, the robust test accuracy, and the gap."""
     try:
         train, train_robust = _errors(probe, "train")
         test, test_robust = _errors(probe, "test")
@@ -37,12 +33,23 @@ def errors(probe: Probe) -> Values:
 
 
 def clean_errors(probe: Probe) -> Values:
-    """The errors with no attack, for data that is attacked already."""
+    """The errors without an attack and their gap, for data that has already been attacked."""
+    return _errors_and_gap(CLEAN_COLUMNS, lambda split: _clean_error(probe, split))
+
+
+@validated
+def gap_autoattack(probe: Probe, examples: PositiveInt | None = None) -> Values:
+    """The errors under AutoAttack and their gap, on a sample of `examples` images per split."""
+    count = examples or probe.sampling.few_examples
+    return _errors_and_gap(AUTOATTACK_COLUMNS, lambda split: _autoattack_error(probe, split, count))
+
+
+def _errors_and_gap(columns: tuple[str, ...], error_on: Callable[[str], Value]) -> Values:
     try:
-        train, test = _clean_error(probe, probe.train), _clean_error(probe, probe.test)
+        train, test = error_on("train"), error_on("test")
     except Undefined as reason:
-        return dict.fromkeys(CLEAN_COLUMNS, Value.absent(str(reason)))
-    return dict(zip(CLEAN_COLUMNS, (train, test, gap(train, test)), strict=True))
+        return dict.fromkeys(columns, Value.absent(str(reason)))
+    return dict(zip(columns, (train, test, gap(train, test)), strict=True))
 
 
 def percent(mistakes: Tensor) -> Value:
@@ -58,39 +65,20 @@ def gap(train: Value, test: Value) -> Value:
     return Value(test.value - train.value, stderr, test.n, flags=flags)
 
 
-def _clean_error(probe: Probe, images: Images) -> Value:
-    return percent(probe.map(lambda x, y: wrong(probe.forward(x), y), images))
+def _clean_error(probe: Probe, split: str) -> Value:
+    return percent(probe.map(lambda x, y: wrong(probe.forward(x), y), getattr(probe, split)))
 
 
 def _errors(probe: Probe, split: str) -> tuple[Value, Value]:
     images, order = getattr(probe, split), probe.order(split)
-    clean, robust = _clean_error(probe, images), []
-    if split == "train":  # the `_pgd` measures share this part of the attack
+    clean, robust = _clean_error(probe, split), []
+    if split == "train":  # reuse the attacked examples of the `_pgd` measures
         robust.append(wrong(probe.logits(pgd=True), probe.examples().y))
         order = order[probe.sampling.examples :]
     for index in probe.split(order):
         robust.append(wrong(probe.forward(probe.adversarial(split, index)), images.y[index]))
-    norms = probe.map(
-        lambda x, y: numerics.input_gradient_norms(probe.networks.quick, x, y), images
-    )
+    norms = probe.map(lambda x, y: numerics.input_gradient_norms(probe.networks.fast, x, y), images)
     return clean, numerics.flag_zero_gradients(percent(torch.cat(robust)), norms)
-
-
-AUTOATTACK_COLUMNS = "train_autoattack_error", "test_autoattack_error", "gap_autoattack"
-
-
-@validated
-def gap_autoattack(probe: Probe, examples: PositiveInt | None = None) -> Values:
-    """On the first `examples` of each shuffled split; by default, `few_examples`."""
-    count = examples or probe.sampling.few_examples
-    try:
-        train, test = (
-            _autoattack_error(probe, "train", count),
-            _autoattack_error(probe, "test", count),
-        )
-    except Undefined as reason:
-        return dict.fromkeys(AUTOATTACK_COLUMNS, Value.absent(str(reason)))
-    return dict(zip(AUTOATTACK_COLUMNS, (train, test, gap(train, test)), strict=True))
 
 
 def _autoattack_error(probe: Probe, split: str, count: int) -> Value:
@@ -103,7 +91,7 @@ def _autoattack_error(probe: Probe, split: str, count: int) -> Value:
     if probe.classes < 10:
         raise Undefined(f"AutoAttack needs 10 classes or more, and the model has {probe.classes}")
     images = getattr(probe, split).take(probe.order(split)[:count])
-    probe.map(lambda x, _: probe.forward(x), images)  # NaN logits would pass for predictions
+    probe.map(lambda x, _: probe.forward(x), images)  # NaN logits must not count as predictions
     adversary = AutoAttack(
         probe.model,
         device=probe.device,

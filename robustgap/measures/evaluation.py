@@ -1,4 +1,4 @@
-"""`robustgap.evaluate`: the measures of any classifier, with no Hydra and no run folder."""
+"""`robustgap.evaluate`: the measures of any classifier, without Hydra or a run folder."""
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping
@@ -17,18 +17,17 @@ from robustgap.data.images import Images
 from robustgap.data.validation import canonical_labels, canonical_stream
 from robustgap.errors import Refusal, one_line, suggest
 from robustgap.measures import error_rates
-from robustgap.measures.error_rates import AUTOATTACK_COLUMNS
 from robustgap.measures.probe import Probe
 from robustgap.measures.runner import run_measures
 from robustgap.store.values import Value, Values
 
-MEASURE_COLUMNS = {ERRORS: error_rates.COLUMNS, "gap_autoattack": AUTOATTACK_COLUMNS}
+MEASURE_COLUMNS = {ERRORS: error_rates.COLUMNS, "gap_autoattack": error_rates.AUTOATTACK_COLUMNS}
 
 log = logging.getLogger(__name__)
 
 
 class Evaluation(dict[str, float]):
-    """Floats by name. `reasons` explains each NaN; `records` has standard errors and flags."""
+    """The values by name. `reasons` explains each NaN. `records` has standard errors and flags."""
 
     def __init__(self, records: Values) -> None:
         super().__init__({name: record.value for name, record in records.items()})
@@ -55,78 +54,75 @@ def evaluate(
     device: str | torch.device | None = None,
     precision: str = "fp32",
 ) -> Evaluation:
-    """The errors, the robust generalization gap and the measures of `model`.
+    """Compute the errors, the robust generalization gap and the measures of `model`.
 
-    `model` takes NCHW floats in [0, 1] and is left as it was. `train` and `test` are each a
-    pair `(images, labels)`, a torch dataset or a loader, without augmentation. `measures` lists
+    `model` takes NCHW floats in [0, 1] and is not changed. `train` and `test` are each a pair
+    `(images, labels)`, a torch dataset or a loader, without augmentation. `measures` is a list of
     names (default: the 27 of Kim et al.), and `settings` changes their parameters, as in
     `{"local_dispersion": {"sigma": 0.005}}`. `init` is the state dict from before training.
-    The work runs on `device`, by default the model's. `precision="bf16"` lets attacks find
-    their directions in bfloat16.
+    `device` defaults to the model's device. With `precision="bf16"`, the attacks compute their
+    step directions in bfloat16.
     """
     if not isinstance(model, nn.Module):
         raise Refusal(f"model must be a torch.nn.Module, not a {type(model).__name__}.")
     if init is not None and not isinstance(init, Mapping):
         raise Refusal(f"init must be a state dict, not a {type(init).__name__}.")
-    chosen = _choose(measures, settings or {})
+    chosen = _choose_measures(measures, settings or {})
     attack = parse_attack({"eps": eps, "steps": steps, "step_size": step_size, "norm": norm})
-    sampling = parse_fields(
-        Sampling, {"examples": examples, "few_examples": few_examples, "seed": seed}
-    )
+    sampling_settings = {"examples": examples, "few_examples": few_examples, "seed": seed}
+    sampling = parse_fields(Sampling, sampling_settings)
     batch_size = parse(PositiveInt, batch_size, "batch_size")
     precision = parse(Annotated[Literal["fp32", "bf16"], ANY_CASE], precision, "precision")
     if device is None:
         device = next(chain(model.parameters(), model.buffers()), torch.empty(0)).device
     with torch.inference_mode(False):
-        splits = as_images(train, "train", device), as_images(test, "test", device)
-    if splits[0].shape != splits[1].shape:
-        raise Refusal(f"train has {splits[0].shape} images and test {splits[1].shape}. Match them.")
+        train, test = as_images(train, "train", device), as_images(test, "test", device)
+    if train.shape != test.shape:
+        raise Refusal(f"train has {train.shape} images, but test has {test.shape}. Resize them.")
     probe = Probe(
-        model, *splits, attack, sampling, init=init, batch_size=batch_size, precision=precision
+        model, train, test, attack, sampling, init=init, batch_size=batch_size, precision=precision
     )
+    measured = run_measures(MeasureConfig(chosen, attack, sampling), lambda: probe)
     records: Values = {}
-    for name, result in run_measures(
-        MeasureConfig(chosen, attack, sampling), lambda: probe
-    ).results.items():
+    for name, result in measured.results.items():
         if isinstance(result, Exception):
-            log.warning("%s failed: %s", name, one_line(result))
-            result = dict.fromkeys(
-                MEASURE_COLUMNS.get(name, [name]), Value.absent(one_line(result))
-            )
+            reason = one_line(result)
+            log.warning("%s failed: %s", name, reason)
+            result = dict.fromkeys(MEASURE_COLUMNS.get(name, [name]), Value.absent(reason))
         records.update(result)
     return Evaluation(records)
 
 
-def _choose(
+def _choose_measures(
     names: Iterable[str] | None, settings: Mapping[str, Mapping[str, Any]]
 ) -> dict[str, Component]:
-    known = built_in_measures(*MEASURE_FILES)
+    available = built_in_measures(*MEASURE_FILES)
     if names is None:
         names = built_in_measures("kim2023")
     chosen = {}
     for name in [ERRORS, *([names] if isinstance(names, str) else names)]:
         if name in error_rates.COLUMNS:
             continue
-        if name not in known:
-            raise Refusal(f"There is no measure '{name}'. {suggest(str(name), known)}")
-        measure = known[name]
+        if name not in available:
+            raise Refusal(f"There is no measure '{name}'. {suggest(str(name), available)}")
+        measure = available[name]
         chosen[name] = Component(measure.target, {**measure.params, **settings.get(name, {})})
         chosen[name].load(supplied=["probe"])  # refuses an unknown setting before any work
     for name in settings.keys() - chosen.keys():
-        raise Refusal(f"settings names '{name}', which is not among the measures. Add it there.")
+        raise Refusal(f"settings names '{name}', which is not in measures. Add it to measures.")
     return chosen
 
 
 def as_images(source: Any, name: str, device: str | torch.device) -> Images:
     if isinstance(source, Images):
         return source
-    with torch.random.fork_rng([]):  # a loader draws from the caller's generator
+    with torch.random.fork_rng([]):  # a loader would change the caller's random state
         torch.default_generator.manual_seed(0)
         batches = [_arrays(batch, name) for batch in _batches(source, name)]
     if not batches:
         raise Refusal(f"{name} holds no images.")
     if len({x.shape[1:] for x, _ in batches}) > 1:
-        raise Refusal(f"The images of {name} differ in size. Resize them to one.")
+        raise Refusal(f"The images of {name} differ in size. Resize them to the same size.")
     images = [x for x, _ in batches]
     y = canonical_labels(np.concatenate([y for _, y in batches]), name)
     shape = (sum(map(len, images)), *images[0].shape[1:])
@@ -157,21 +153,21 @@ def _collated(dataset: Any, name: str) -> Iterator[Any]:
         except (TypeError, RuntimeError) as error:
             raise Refusal(
                 f"The items of {name} cannot be batched ({error}). Give the dataset a transform "
-                "that makes tensors of one size, such as ToTensor()."
+                "that returns tensors of the same size, such as ToTensor()."
             ) from None
 
     return iter(data.DataLoader(dataset, 256, collate_fn=collate))
 
 
 def _in_order(loader: data.DataLoader) -> data.DataLoader:
-    """A training loader without its shuffling and `drop_last`, which would change the values."""
+    """The loader without shuffling and `drop_last`, because those would change the values."""
     sampler = loader.sampler
-    whole = type(sampler) is data.SequentialSampler or (
+    covers_dataset = type(sampler) is data.SequentialSampler or (
         type(sampler) is data.RandomSampler
         and not sampler.replacement
         and len(sampler) == len(sampler.data_source)
     )
-    if not whole or loader.batch_size is None:
+    if not covers_dataset or loader.batch_size is None:
         return loader
     return data.DataLoader(
         loader.dataset,
@@ -184,11 +180,11 @@ def _in_order(loader: data.DataLoader) -> data.DataLoader:
 def _arrays(batch: Any, name: str) -> tuple[np.ndarray, np.ndarray]:
     if not isinstance(batch, tuple | list) or len(batch) < 2:
         raise Refusal(f"{name} yields a {type(batch).__name__}. It must yield (images, labels).")
+    return _to_numpy(batch[0]), _to_numpy(batch[1])
 
-    def array(part: Any) -> np.ndarray:
-        if isinstance(part, Tensor):
-            part = part.detach().cpu()
-            part = (part.float() if part.dtype == torch.bfloat16 else part).numpy()
-        return np.atleast_1d(part)
 
-    return array(batch[0]), array(batch[1])
+def _to_numpy(part: Any) -> np.ndarray:
+    if isinstance(part, Tensor):
+        part = part.detach().cpu()
+        part = (part.float() if part.dtype == torch.bfloat16 else part).numpy()
+    return np.atleast_1d(part)

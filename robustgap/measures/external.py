@@ -1,4 +1,4 @@
-"""Measure models that were trained elsewhere: checkpoint files, and RobustBench's."""
+"""Measuring models that were trained elsewhere: checkpoint files and RobustBench models."""
 
 import logging
 import math
@@ -20,21 +20,14 @@ from robustgap.errors import Refusal
 from robustgap.measures.numerics import wrong
 from robustgap.measures.probe import Probe
 from robustgap.measures.runner import Measurements, run_measures
-from robustgap.models import zoo
-from robustgap.models.checkpoint_import import (
-    Normalization,
-    StateDict,
-    find_checkpoints,
-    match_state_dict,
-    read_state_dict,
-    weights_digest,
-)
+from robustgap.models import checkpoint_import, zoo
+from robustgap.models.checkpoint_import import Normalization, StateDict
 from robustgap.store.files import read_json, write_json
 from robustgap.store.run import Run
 
-NONE: Normalization = (0.0,), (1.0,)
-USUAL = [NONE, ((0.5,), (0.5,))]
-USUAL_IN_COLOUR = [
+IDENTITY: Normalization = (0.0,), (1.0,)
+COMMON_NORMALIZATIONS = [IDENTITY, ((0.5,), (0.5,))]
+COMMON_RGB_NORMALIZATIONS = [
     ((0.4914, 0.4822, 0.4465), (0.2471, 0.2435, 0.2616)),
     ((0.4914, 0.4822, 0.4465), (0.2023, 0.1994, 0.2010)),
     ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
@@ -52,7 +45,7 @@ class ExternalResult:
     suspect: bool  # whether the accuracy suggests a wrong normalisation
 
     def row(self, request: ExternalModels) -> dict[str, object] | None:
-        """The model's row in table.csv. A model has none unless its errors were measured."""
+        """The model's row in table.csv. It is None if the errors were not computed."""
         values = self.measured.values
         if "test_error" not in values:
             return None
@@ -74,18 +67,18 @@ class _LoadedModel:
     net: nn.Module
     architecture: Component | str
     normalization: Normalization
-    stated: bool  # by the model's source, and so not the user's guess
+    from_source: bool  # whether the normalisation came with the model, and not from the user
     init: StateDict | None = None
 
 
 def measure_external(
     request: ExternalModels, runtime: Runtime
 ) -> Iterator[ExternalResult | Refusal]:
-    """One result a model, as each ends. A file that is refused does not cost the others."""
-    files = find_checkpoints(request.checkpoint) if request.checkpoint else {}
+    """Yield each model's result when it is ready. A rejected file does not stop the others."""
+    files = checkpoint_import.find_checkpoints(request.checkpoint) if request.checkpoint else {}
     if request.init and len(files) > 1:
         files = {n: file for n, file in files.items() if file.resolve() != request.init.resolve()}
-    init = read_state_dict(request.init) if request.init else None
+    init = checkpoint_import.read_state_dict(request.init) if request.init else None
     data = load_data(request.dataset, None, runtime.data_dir, devices.activate(runtime))
     loaders: dict[str, Callable[[], _LoadedModel]] = {
         **{name: partial(_from_file, file, init, request, data) for name, file in files.items()},
@@ -102,22 +95,22 @@ def _from_file(
     path: Path, init: StateDict | None, request: ExternalModels, data: Data
 ) -> _LoadedModel:
     net = models.build(request.model, data.train.shape, data.classes)
-    state, stated = match_state_dict(read_state_dict(path), net, path)
-    net.load_state_dict(state, strict=False)  # `fit` has checked the names
-    if stated and not {len(part) for part in stated} <= {1, data.train.shape[0]}:
-        raise Refusal(f"The mean and std in {path} do not fit these images. Check dataset=.")
+    state = checkpoint_import.read_state_dict(path)
+    state, stored = checkpoint_import.match_state_dict(state, net, path)
+    net.load_state_dict(state, strict=False)  # `match_state_dict` has checked the names
+    if stored and not {len(part) for part in stored} <= {1, data.train.shape[0]}:
+        raise Refusal(f"The mean and std in {path} do not fit the image channels. Check dataset=.")
     if init is not None and request.init is not None:
-        fitted = match_state_dict(init, net, request.init)[0]
-        init = {f"model.{key}": tensor for key, tensor in fitted.items()}
-    given = request.dataset.mean or NONE[0], request.dataset.std or NONE[1]
-    return _LoadedModel(net, request.model, stated or given, stated is not None, init)
+        matched = checkpoint_import.match_state_dict(init, net, request.init)[0]
+        init = {f"model.{key}": tensor for key, tensor in matched.items()}
+    given = request.dataset.mean or IDENTITY[0], request.dataset.std or IDENTITY[1]
+    return _LoadedModel(net, request.model, stored or given, stored is not None, init)
 
 
 def _from_zoo(name: str, request: ExternalModels, data: Data, runtime: Runtime) -> _LoadedModel:
     norm, folder = request.measuring.attack.norm, runtime.data_dir / "robustbench"
-    return _LoadedModel(
-        zoo.load(name, data.train.shape, data.classes, norm, folder), name, NONE, True
-    )
+    net = zoo.load(name, data.train.shape, data.classes, norm, folder)
+    return _LoadedModel(net, name, IDENTITY, from_source=True)
 
 
 def _measure(
@@ -138,19 +131,19 @@ def _measure(
             precision=precision,
         )
 
-    weights = weights_digest(loaded.net.state_dict())
+    weights = checkpoint_import.weights_digest(loaded.net.state_dict())
     split = replace(request.dataset, mean=None, std=None)
-    # Rounded, since a file holds in float32 what a user types in decimals.
-    normalization = [[round(one, 6) for one in part] for part in loaded.normalization]
+    # Round, so that float32 numbers from a file equal the same numbers typed by a user.
+    normalization = [[round(number, 6) for number in part] for part in loaded.normalization]
     key = fingerprint([loaded.architecture, normalization, split, data.digest, precision])
     run = Run(runtime.out / "checkpoints" / weights / key)
     with run.locked():
         if (checked := read_json(run.folder / "accuracy.json")) is None:
             checked = _check_accuracy(probe(), loaded, data)
             write_json(run.folder / "accuracy.json", checked)
-        source = "from the model's source" if loaded.stated else "from dataset.mean, dataset.std"
+        source = "the model's source" if loaded.from_source else "dataset.mean, dataset.std"
         log.info(
-            "%s: clean accuracy %.2f%% on %d test images, with %s (%s)",
+            "%s: clean accuracy %.2f%% on %d test images, with %s (from %s)",
             *(name, checked["accuracy"], len(data.test), _text(loaded.normalization), source),
         )
         if checked["warning"]:
@@ -161,14 +154,13 @@ def _measure(
 
 
 def _measure_folders(run: Run, config: MeasureConfig, init: StateDict | None) -> dict[str, Path]:
-    """Measures that may read the initial weights are stored by those, so only they are redone."""
-    by_init = run.measures("no-init" if init is None else f"init-{weights_digest(init)}")
-    return {
-        name: run.measures("weights")
-        if m.built_in and not m.target.endswith(".euclid_init_norm")
-        else by_init
-        for name, m in config.measures.items()
-    }
+    """Each measure's folder. A new `init` recomputes only the measures that might read it."""
+    init_name = "no-init" if init is None else f"init-{checkpoint_import.weights_digest(init)}"
+    folders = {}
+    for name, measure in config.measures.items():
+        reads_init = not measure.built_in or measure.target.endswith(".euclid_init_norm")
+        folders[name] = run.measures(init_name if reads_init else "weights")
+    return folders
 
 
 def _check_accuracy(probe: Probe, loaded: _LoadedModel, data: Data) -> dict[str, Any]:
@@ -182,11 +174,12 @@ def _check_accuracy(probe: Probe, loaded: _LoadedModel, data: Data) -> dict[str,
     warning = None
     with probe.seeded("first look"), torch.no_grad():
         accuracy = float(correct(loaded.normalization, data.test).mean())
-        if not loaded.stated:
+        if not loaded.from_source:
             few = data.test.sample(COMPARED_IMAGES, 0)
-            ours, others = correct(loaded.normalization, few), [*USUAL, (data.mean, data.std)]
-            others += USUAL_IN_COLOUR if few.shape[0] == 3 else []
-            gains = {other: correct(other, few) - ours for other in others}
+            baseline = correct(loaded.normalization, few)
+            others = [*COMMON_NORMALIZATIONS, (data.mean, data.std)]
+            others += COMMON_RGB_NORMALIZATIONS if few.shape[0] == 3 else []
+            gains = {other: correct(other, few) - baseline for other in others}
             best = max(gains, key=lambda other: float(gains[other].mean()))
             gain = float(gains[best].mean())
             if len(few) > 1 and gain > max(1, 2.5 * float(gains[best].std()) / math.sqrt(len(few))):
@@ -202,5 +195,5 @@ def _check_accuracy(probe: Probe, loaded: _LoadedModel, data: Data) -> dict[str,
 def _text(normalization: Normalization) -> str:
     if set(normalization[0]) == {0} and set(normalization[1]) == {1}:
         return "no normalisation"
-    mean, std = (",".join(f"{one:.4g}" for one in part) for part in normalization)
+    mean, std = (",".join(f"{number:.4g}" for number in part) for part in normalization)
     return f"mean [{mean}] and std [{std}]"

@@ -1,4 +1,4 @@
-"""Flatness and sharpness: what changes of the weights cost. Equations 18 to 21 of Kim et al."""
+"""How much worse the model gets when its weights are perturbed: Kim et al., equations 18 to 21."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -20,7 +20,7 @@ from robustgap.models.attack_model import AttackModel, FrozenCopy, make_attack_m
 from robustgap.models.memory_format import set_memory_format
 from robustgap.store.values import Value
 
-KEPT_NOISE_BYTES = 2**29  # on the host: ten draws for a ResNet-18
+KEPT_NOISE_BYTES = 2**29  # the limit on a CPU. It allows ten draws for a ResNet-18.
 
 
 @validated
@@ -33,6 +33,7 @@ def pacbayes_flat(
     highest: PositiveFloat = 2.0,
     tolerance: PositiveFloat = 0.02,
 ) -> Value:
+    """1 / the largest std of Gaussian weight noise that raises the error by under `threshold`."""
     passes = _noise_test(probe, pgd, threshold, draws, lambda _, sigma: sigma)
     return _inverse_sigma(probe, passes, lowest, highest, tolerance)
 
@@ -48,6 +49,7 @@ def pacbayes_mag_flat(
     tolerance: PositiveFloat = 0.02,
     floor: NonNegativeFloat = 1e-6,
 ) -> Value:
+    """Like `pacbayes_flat`, but the noise on a weight w has variance (sigma * w)^2 + `floor`."""
     passes = _noise_test(
         probe, pgd, threshold, draws, lambda w, sigma: (sigma * w).square_().add_(floor).sqrt_()
     )
@@ -57,17 +59,16 @@ def pacbayes_mag_flat(
 def _inverse_sigma(
     probe: Probe, passes: Callable[[float], bool], lowest: float, highest: float, tolerance: float
 ) -> Value:
-    """1 / the largest sigma that passes, by bisection in log space."""
-    low, high, ratio = lowest, highest, 1 + tolerance
-    if low >= high:
+    """1 / the largest sigma for which `passes` is true, found by bisection on a log scale."""
+    if lowest >= highest:
         raise Refusal(f"lowest={lowest} must be below highest={highest}.")
-    bottom, n = low, len(probe.examples(few=True))
+    low, high, n = lowest, highest, len(probe.examples(few=True))
     if passes(high):
         return Value(1 / high, n=n, flags=("censored",))
-    while high / low > ratio:
+    while high / low > 1 + tolerance:
         middle = math.sqrt(low * high)
         low, high = (middle, high) if passes(middle) else (low, middle)
-    return Value(1 / low, n=n, flags=("censored",) if low == bottom and not passes(low) else ())
+    return Value(1 / low, n=n, flags=("censored",) if low == lowest and not passes(low) else ())
 
 
 def _noise_test(
@@ -77,51 +78,51 @@ def _noise_test(
     draws: int,
     deviation: Callable[[Tensor, float], Tensor | float],
 ) -> Callable[[float], bool]:
-    """Whether noise of a given sigma raises the fused model's mean error by under `threshold`."""
+    """A function of sigma: does such noise raise the fused model's error by under `threshold`?"""
     examples = probe.examples(pgd, few=True)
     weights = list(probe.networks.used(probe.networks.fused).values())
-    quick, parameters = _changeable_fused(probe)
+    fast, parameters = _writable_fused_copy(probe)
     batches = list(examples.batches(probe.batch_size))
     noise = _gaussian_draws(probe, weights, draws)
 
     def mistakes(x: Tensor, y: Tensor) -> int:
-        logits = quick(x)  # large noise can overflow, and that is no correct answer
+        logits = fast(x)  # large noise can make the logits overflow, which counts as a mistake
         return int((wrong(logits, y) | ~logits.isfinite().all(1)).sum())
 
-    # In whole mistakes, so that a rise of exactly the threshold does not hang on rounding.
+    # Count mistakes exactly, so that rounding cannot decide a rise that equals the threshold.
     allowed = Fraction(str(threshold)) * len(examples)
-    limit = draws * (sum(int(wrong(finite(quick(x)), y).sum()) for x, y in batches) + allowed)
+    limit = draws * (sum(int(wrong(finite(fast(x)), y).sum()) for x, y in batches) + allowed)
 
     def passes(sigma: float) -> bool:
         total, left = 0, draws * len(examples)
         for draw in range(draws):
             for p, weight, unit in zip(parameters, weights, noise(draw), strict=True):
                 p.copy_((unit * deviation(weight, sigma)).add_(weight))
-            quick.refresh()
+            fast.refresh()
             for x, y in batches:
                 total, left = total + mistakes(x, y), left - len(x)
                 if total >= limit or total + left < limit:  # the rest cannot change the answer
                     return total < limit
-        raise AssertionError("with no example left, the answer is certain")
+        raise AssertionError("the loop returns at its last batch, or earlier")
 
     return passes
 
 
-def _changeable_fused(probe: Probe) -> tuple[AttackModel, list[nn.Parameter]]:
-    """A quick form of a copy of the fused model, and the copy's parameters."""
-    for channels_last in True, False:  # in the first layout, the two share their weights
+def _writable_fused_copy(probe: Probe) -> tuple[AttackModel, list[nn.Parameter]]:
+    """A fast copy of the fused model, and the parameters to write to before each `refresh`."""
+    for channels_last in True, False:  # with channels-last, `fast` and `model` share their weights
         model, used = probe.networks.scratch(probe.networks.fused)
         set_memory_format(model.requires_grad_(False), channels_last)
-        quick = make_attack_model(model, probe.networks.x)
-        if isinstance(quick, FrozenCopy):
+        fast = make_attack_model(model, probe.networks.x)
+        if isinstance(fast, FrozenCopy):
             break
-    return quick, list(used.values())
+    return fast, list(used.values())
 
 
 def _gaussian_draws(
     probe: Probe, weights: list[nn.Parameter], draws: int
 ) -> Callable[[int], Iterable[Tensor]]:
-    """Noise for the fused weights: the same at every sigma, and kept if there is room for it."""
+    """A function that returns the i-th noise draw. The draws are cached if they fit in memory."""
 
     def draw(number: int) -> Iterable[Tensor]:
         return _standard_normal(weights, probe.generator("pacbayes", number))
@@ -136,7 +137,7 @@ def _gaussian_draws(
 
 
 def _standard_normal(like: list[nn.Parameter], generator: torch.Generator) -> Iterable[Tensor]:
-    """Drawn on the CPU, so that every device gets the same numbers. A GPU gets them in one copy."""
+    """Draw on the CPU, so that every device gets the same noise. A GPU gets it in one transfer."""
     if like[0].is_cpu:
         return (torch.randn(tensor.shape, generator=generator) for tensor in like)
     sizes = [tensor.numel() for tensor in like]
@@ -149,40 +150,44 @@ def _standard_normal(like: list[nn.Parameter], generator: torch.Generator) -> It
 
 @validated
 def average_flat(probe: Probe, rho: NonNegativeFloat = 0.5, draws: PositiveInt = 10) -> Value:
+    """The mean rise of the PGD loss when each weight tensor moves randomly by `rho` of its norm."""
     model, used = probe.networks.scratch(probe.model)
     model.requires_grad_(False)
-    parameters, weights = (
-        list(nn.ModuleList(layers(net, found.values()).values()).parameters())
-        for net, found in ((model, used), (probe.model, probe.networks.used(probe.model)))
-    )
+    parameters = _layer_parameters(model, used)
+    weights = _layer_parameters(probe.model, probe.networks.used(probe.model))
     index = probe.positions(few=True)
-    # Each attack begins where the unperturbed one did, so that rho 0 gives 0.
+    # Reuse the random starts of the unperturbed attack, so that rho=0 gives 0.
     batches = [(*probe.train.batch(i), probe.start("train", i)) for i in probe.split(index)]
     base = loss(probe.logits(pgd=True), probe.examples().y)[: len(index)]
-    quick, rows = make_attack_model(model, probe.networks.x, probe.precision), []
+    fast, rows = make_attack_model(model, probe.networks.x, probe.precision), []
     for draw in range(draws):
         directions = _standard_normal(weights, probe.generator("average_flat", draw))
         for parameter, weight, direction in zip(parameters, weights, directions, strict=True):
             parameter.copy_(weight + direction * (rho * norm([weight]) / norm([direction])).float())
-        quick.refresh()
+        fast.refresh()
         losses = []
         for x, y, start in batches:
-            attacked = probe.ascend(x, attacks.cross_entropy(y), probe.attack, start, quick)
+            attacked = probe.ascend(x, attacks.cross_entropy(y), probe.attack, start, fast)
             losses.append(loss(model(attacked), y))
         rows.append(torch.cat(losses) - base)
     rises = torch.stack(rows)
     if not rises.isfinite().all():
         raise Undefined("the loss is not finite under the perturbed weights")
     stderr = None
-    if min(rises.shape) > 1:  # both the draws and the examples are samples
+    if min(rises.shape) > 1:  # the draws and the examples both add variance
         stderr = math.sqrt(rises.mean(1).var() / draws + rises.mean(0).var() / len(index))
     return Value(float(rises.mean()), stderr, len(index), details={"draws": draws})
+
+
+def _layer_parameters(model: nn.Module, used: dict[str, nn.Parameter]) -> list[nn.Parameter]:
+    return list(nn.ModuleList(layers(model, used.values()).values()).parameters())
 
 
 @validated
 def estimated_sharpness(
     probe: Probe, pgd: bool = False, rho: NonNegativeFloat = 0.1, batch_size: PositiveInt = 128
 ) -> Value:
+    """The rise of the loss after a step of length `rho` along the weight gradient of a batch."""
     return _sharpness(probe, pgd, rho, batch_size, adaptive=False)
 
 
@@ -190,6 +195,7 @@ def estimated_sharpness(
 def estimated_inv_sharpness(
     probe: Probe, pgd: bool = False, rho: NonNegativeFloat = 0.1, batch_size: PositiveInt = 128
 ) -> Value:
+    """Like `estimated_sharpness`, but scale-invariant: the step is scaled by each weight's size."""
     return _sharpness(probe, pgd, rho, batch_size, adaptive=True)
 
 
@@ -200,7 +206,7 @@ def _sharpness(probe: Probe, pgd: bool, rho: float, batch_size: int, adaptive: b
     model, used = probe.networks.scratch(probe.model)
     parameters = list(used.values())
     weights = list(probe.networks.used(probe.model).values())
-    # Sharpness grows as the batch shrinks, so a last, smaller batch is left out.
+    # A smaller batch has a higher sharpness, so an incomplete last batch is left out.
     batches, rises = len(examples) // size, []
     for index in torch.arange(batches * size).split(size):
         batch = examples.take(index)
@@ -211,7 +217,7 @@ def _sharpness(probe: Probe, pgd: bool, rho: float, batch_size: int, adaptive: b
         if (length := norm(gradients)) == 0:
             continue
         for parameter, weight, g in zip(parameters, weights, gradients, strict=True):
-            g.copy_(g.double().div_(length))  # in place, as a WRN's layers are large
+            g.copy_(g.double().div_(length))  # in place, because a WRN's layers are large
             parameter.add_(g.mul_(weight.abs()) if adaptive else g, alpha=rho)
         rises.append(probe.map(lambda x, y: loss(model(x), y), batch).mean() - before)
         for parameter, weight in zip(parameters, weights, strict=True):
@@ -225,14 +231,14 @@ def _sharpness(probe: Probe, pgd: bool, rho: float, batch_size: int, adaptive: b
 
 @torch.enable_grad()
 def _loss_and_gradients(
-    model: nn.Module, parameters: list[nn.Parameter], batch: Images, at_once: int
+    model: nn.Module, parameters: list[nn.Parameter], batch: Images, chunk_size: int
 ) -> tuple[Tensor, list[Tensor]]:
-    """Of the batch's mean loss, summed over pieces that fit in memory."""
+    """The batch's mean loss and its gradients, accumulated over chunks that fit in memory."""
     losses = []
     totals = [torch.zeros_like(p) if p.grad is None else p.grad.zero_() for p in parameters]
     for parameter, total in zip(parameters, totals, strict=True):
         parameter.grad = total
-    for x, y in batch.batches(at_once):
+    for x, y in batch.batches(chunk_size):
         part = loss(finite(model(x)), y).sum() / len(batch)
         part.backward(inputs=parameters)  # adds to `totals`, one layer at a time
         losses.append(part.detach())

@@ -19,11 +19,13 @@ Squash = Annotated[Literal["softmax", "sigmoid"], ANY_CASE]
 
 
 def average_ce(probe: Probe, pgd: bool = False) -> Tensor:
+    """The cross-entropy of each example."""
     return loss(probe.logits(pgd), probe.examples().y)
 
 
 @validated
 def prob_margin(probe: Probe, pgd: bool = False, squash: Squash = "softmax") -> Tensor:
+    """For each example, the probability of its label minus the largest other probability."""
     p, index = _probabilities(probe.logits(pgd), squash), probe.examples().y[:, None]
     return p.gather(1, index)[:, 0] - p.scatter(1, index, -math.inf).amax(1)
 
@@ -35,6 +37,7 @@ def inverse_margin(
     percentile: Annotated[NonNegativeFloat, Field(lt=100)] = 10,
     squash: Squash = "softmax",
 ) -> Value:
+    """1 / margin^2, where the margin is the given percentile of `prob_margin`."""
     margins = prob_margin(probe, pgd, squash).cpu().numpy()
     margin = float(np.percentile(margins, percentile))
     value = 1 / margin**2 if margin**2 else math.inf
@@ -52,22 +55,26 @@ def boundary_thickness(
     points: TwoOrMore = 128,
     squash: Squash = "softmax",
 ) -> Tensor:
+    """The length of the part of the line from x to an L2 attack on x where low < p_i - p_j < high.
+
+    i and j are the predicted classes at the two ends. Examples with i = j are left out.
+    """
     attack = Attack(eps, steps, step_size, "l2")
     along = torch.linspace(0, 1, points, device=probe.device)
     thicknesses = []
     for x, _ in probe.examples(few=True).batches(probe.batch_size):
         before = probe.forward(x).argmax(1)
-        crossed = probe.ascend(x, attacks.cross_entropy(before), attack)
-        after = probe.forward(crossed).argmax(1)
+        attacked = probe.ascend(x, attacks.cross_entropy(before), attack)
+        after = probe.forward(attacked).argmax(1)
         changed = (before != after).nonzero()[:, 0]
         inside = torch.zeros(len(x), dtype=torch.float64, device=probe.device)
-        # Every (example, point) in turn, a batch at a time.
+        # Evaluate all (example, point) pairs, one batch at a time.
         for pairs in probe.split(torch.arange(len(changed) * points, device=probe.device)):
             row, share = changed[pairs // points], along[pairs % points].view(-1, 1, 1, 1)
-            p = _probabilities(probe.networks.quick(x[row].lerp(crossed[row], share)), squash)
+            p = _probabilities(probe.networks.fast(x[row].lerp(attacked[row], share)), squash)
             lead = (p.gather(1, before[row, None]) - p.gather(1, after[row, None]))[:, 0]
             inside.index_add_(0, row, ((low < lead) & (lead < high)).double())
-        distance = (x - crossed).flatten(1).double().norm(dim=1)
+        distance = (x - attacked).flatten(1).double().norm(dim=1)
         thicknesses.append((distance * inside / points)[changed])
     values = torch.cat(thicknesses)
     if not len(values):

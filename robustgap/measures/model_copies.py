@@ -1,4 +1,4 @@
-"""The copies of a model that measures work on. The caller's own is never touched."""
+"""The copies of a model that the measures work on. The caller's model is never changed."""
 
 import gc
 import re
@@ -15,19 +15,19 @@ from robustgap.models import fusion
 from robustgap.models.attack_model import AttackModel, make_attack_model
 from robustgap.models.memory_format import set_memory_format
 
-KEPT_COPY_BYTES = 2**26  # copies of larger weights are made again for each measure
+KEPT_COPY_BYTES = 2**26  # the copies of a larger model are recreated for each measure
 
 
 class ModelCopies:
     def __init__(self, model: nn.Module, x: Tensor, precision: str) -> None:
-        """`x` is a few images, on which each derived copy must give the model's logits."""
+        """`x` is a few images, used to check that each copy gives the same logits as `model`."""
         self.x, self.shape, self.precision = x, x.shape[1:], precision
         try:
             model = fusion.copy_model(model)
         except (TypeError, RuntimeError) as error:
             raise Refusal(
                 f"The measures work on a copy of the model, and copy.deepcopy fails on it "
-                f"({error}). Remove that attribute first."
+                f"({error}). Remove the attribute that cannot be copied."
             ) from None
         self.model = _unwrapped(model).to(x.device, torch.float32)
         self.model.eval()
@@ -38,15 +38,15 @@ class ModelCopies:
         self._used: WeakKeyDictionary[nn.Module, list[str]] = WeakKeyDictionary()
 
     @cached_property
-    def quick(self) -> AttackModel:
-        """The same float32 function at less cost."""
+    def fast(self) -> AttackModel:
+        """A faster copy that computes the same function in float32."""
         return make_attack_model(self.model, self.x)
 
     @cached_property
     def attacked(self) -> AttackModel:
-        """For the directions of attacks, which alone may come from a lower precision."""
+        """The copy that gives the attacks' step directions. Only those may use bfloat16."""
         exact = self.precision == "fp32"
-        return self.quick if exact else make_attack_model(self.model, self.x, self.precision)
+        return self.fast if exact else make_attack_model(self.model, self.x, self.precision)
 
     @property
     def fused(self) -> nn.Module:
@@ -55,7 +55,7 @@ class ModelCopies:
         return self._fused
 
     @cached_property
-    def _fused(self) -> nn.Module | str:
+    def _fused(self) -> nn.Module | str:  # a string is the reason why fusing failed
         finite(self.model(self.x))
         try:
             return fusion.fuse(self.model, self.x)
@@ -63,11 +63,11 @@ class ModelCopies:
             return str(error)
 
     def release(self) -> None:
-        """Between two measures: free a large model's copies, so that they do not add up."""
+        """Free a large model's copies after each measure, so that they do not pile up in memory."""
         if sum(p.nbytes for p in self.model.parameters()) > KEPT_COPY_BYTES:
-            for name in "quick", "attacked", "_fused":
+            for name in "fast", "attacked", "_fused":
                 vars(self).pop(name, None)
-            gc.collect()  # tracing leaves cycles that hold whole models
+            gc.collect()  # tracing leaves reference cycles that keep entire models alive
 
     def used(self, model: nn.Module) -> dict[str, nn.Parameter]:
         """The parameters that the logits of `self.model` or `self.fused` depend on."""
@@ -88,7 +88,7 @@ class ModelCopies:
     def scratch(
         self, model: nn.Module, share: bool = False
     ) -> tuple[nn.Module, dict[str, nn.Parameter]]:
-        """A copy, and its `used` parameters. Without `share`, it may be changed at will."""
+        """A copy and its `used` parameters. Write to them only if `share` is false."""
         names, model = self.used(model), fusion.copy_model(model, share)
         parameters = dict(model.named_parameters())
         for name in names:
@@ -99,26 +99,26 @@ class ModelCopies:
 def layers(model: nn.Module, used: Iterable[Tensor]) -> dict[str, fusion.Layer]:
     """The conv and linear layers whose weights are among `used`."""
     ids = set(map(id, used))
-    found = {
+    by_name = {
         name: module
         for name, module in model.named_modules()
         if isinstance(module, fusion.LAYERS) and not ids.isdisjoint(map(id, module.parameters()))
     }
-    if not found:
+    if not by_name:
         raise Undefined("the model shows no conv or linear layer")
-    for name, layer in found.items():
+    for name, layer in by_name.items():
         if not isinstance(layer.weight, nn.Parameter):
             raise Undefined(f"the weight of '{name}' is computed, not stored")
-    return found
+    return by_name
 
 
 def unwrapped_key(key: str) -> str:
-    """A state dict's key without the prefixes that `_unwrapped` takes away."""
+    """A state dict's key without the prefixes of the wrappers that `_unwrapped` removes."""
     return re.sub(r"^(module\.|_orig_mod\.)+", "", key)
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:
-    """Without the wrappers of torch.compile and data parallelism, which add no parameters."""
+    """Remove the wrappers of torch.compile and data parallelism. They have no parameters."""
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return _unwrapped(model.module)
     compiled = getattr(model, "_orig_mod", None)
@@ -140,6 +140,6 @@ def _count_classes(model: nn.Module, x: Tensor) -> int:
         got = f"shape {shape}" if shape else f"a {type(logits).__name__}"
         raise Refusal(
             f"For {len(x)} images the model returns {got}. It must return a tensor with one row "
-            "of two or more logits for each: wrap it in a module that does."
+            "of two or more logits per image. Wrap it in a module that does."
         )
     return shape[1]

@@ -1,4 +1,4 @@
-"""The arithmetic that several measures share. Statistics are taken in float64."""
+"""The arithmetic that several measures share. Statistics are computed in float64."""
 
 import math
 from collections.abc import Iterable
@@ -10,9 +10,7 @@ from torch import Tensor
 from robustgap.attacks import Network, input_gradient
 from robustgap.store.values import Value
 
-ZERO_GRADIENTS = "zero_gradients"
 ZERO_SHARE = "zero_gradient_share"
-NOT_FINITE = "the model's outputs are not finite"
 
 
 class Undefined(Exception):
@@ -24,23 +22,23 @@ def mean(values: Tensor) -> Value:
     values, n = values.detach().double(), len(values)
     if n == 0:
         return Value.absent("there was no example to average over")
-    if broken := int(values.isnan().sum()):
-        return Value.absent(f"{broken} of {n} per-example values are NaN")
+    if nans := int(values.isnan().sum()):
+        return Value.absent(f"{nans} of {n} per-example values are NaN")
     stderr = float(values.std()) / math.sqrt(n) if n > 1 and values.isfinite().all() else None
     return Value(float(values.mean()), stderr, n)
 
 
 def finite(logits: Tensor) -> Tensor:
     if not logits.isfinite().all():
-        raise Undefined(NOT_FINITE)
+        raise Undefined("the model's outputs are not finite")
     return logits
 
 
 def loss(logits: Tensor, y: Tensor) -> Tensor:
     """Each example's cross-entropy, as softplus(logsumexp(other logits) - z_y).
 
-    The usual form rounds 1 - p_y to 0 on a confident example, and its gradient then lacks the
-    term of the true class.
+    The usual formula rounds 1 - p_y to 0 for a confident example, so that the true class is
+    missing from the gradient.
     """
     logits, index = logits.double(), y[:, None]
     others = logits.scatter(1, index, -math.inf).logsumexp(1)
@@ -52,7 +50,7 @@ def wrong(logits: Tensor, y: Tensor) -> Tensor:
 
 
 def norm(tensors: Iterable[Tensor]) -> Tensor:
-    """The L2 norm of all entries together. Squares of small gradients underflow in float32."""
+    """The L2 norm of all entries together, in float64 because small squares underflow float32."""
     return torch.stack([torch.linalg.vector_norm(t, dtype=torch.float64) for t in tensors]).norm()
 
 
@@ -63,5 +61,5 @@ def input_gradient_norms(network: Network, x: Tensor, y: Tensor) -> Tensor:
 def flag_zero_gradients(value: Value, norms: Tensor) -> Value:
     """Record the share of input gradients that are exactly 0, and flag the value if any is."""
     share = float((norms == 0).double().mean())
-    flags = (*value.flags, ZERO_GRADIENTS) if share else value.flags
+    flags = (*value.flags, "zero_gradients") if share else value.flags
     return replace(value, flags=flags, details={**value.details, ZERO_SHARE: share})

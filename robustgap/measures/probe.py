@@ -1,4 +1,4 @@
-"""What a measure is given: the model, the examples, and the work that measures share."""
+"""The argument of every measure: the model, the examples, and a cache of shared results."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
@@ -17,15 +17,13 @@ from robustgap.measures.model_copies import ModelCopies, unwrapped_key
 from robustgap.measures.numerics import finite
 
 T = TypeVar("T")
+Draw = Callable[[Tensor, torch.Generator], Tensor]  # random numbers for a batch of one image
 
-Draw = Callable[[Tensor, torch.Generator], Tensor]
-"""From a batch of one image to random numbers for it."""
-
-CHECKED_IMAGES = 8
+CHECKED_IMAGES = 8  # the number of images on which the model's copies are checked
 
 
 class Probe:
-    """One model under measurement. `model` is a float32 copy in eval mode."""
+    """A model to measure, with its data. `model` is a float32 copy in eval mode."""
 
     def __init__(
         self,
@@ -57,12 +55,12 @@ class Probe:
         self.model, self.classes = self.networks.model, self.networks.classes
         if (label := max(int(train.y.max()), int(test.y.max()))) >= self.classes:
             raise Refusal(
-                f"The data has the label {label}, but the model gives only {self.classes} logits. "
+                f"The data has the label {label}, but the model has only {self.classes} logits. "
                 "Use the dataset that it was trained on."
             )
 
     def examples(self, pgd: bool = False, few: bool = False) -> Images:
-        """The seeded subset of the training split, or its PGD examples. `few` is its start."""
+        """The seeded training subset, attacked if `pgd`. With `few`, only its first images."""
 
         def make() -> Images:
             index = self.positions()
@@ -81,26 +79,26 @@ class Probe:
         )
 
     def map(self, function: Callable[[Tensor, Tensor], Tensor], images: Images) -> Tensor:
-        """Join the per-example results of `function(x, y)`, called a batch at a time."""
+        """Call `function(x, y)` on one batch at a time, and concatenate the results."""
         return torch.cat([function(x, y).detach() for x, y in images.batches(self.batch_size)])
 
     def generator(self, *purpose: object) -> torch.Generator:
-        """A CPU generator that depends on the seed and the purpose alone."""
+        """A CPU generator that depends only on the seed and `purpose`."""
         return torch.Generator().manual_seed(derive_seed(self.sampling.seed, *purpose))
 
     def shared(self, key: Hashable, make: Callable[[], T]) -> T:
-        """The result of `make`, which is called once for all measures that ask with this key."""
+        """The result of `make()`, computed once and shared by all measures that use this key."""
         if key not in self._cache:
             self._cache[key] = make()
         return self._cache[key]
 
-    # The rest serves the built-in measures.
+    # The methods below are meant for the built-in measures.
 
     def forward(self, x: Tensor) -> Tensor:
         return finite(self.networks.model(x))
 
     def order(self, split: str) -> Tensor:
-        """The positions of "train" or "test", in the order of `Images.sample`."""
+        """The shuffled indices of "train" or "test", in the order that `Images.sample` uses."""
         count, seed = len(getattr(self, split)), self.sampling.seed
         return self.shared(
             ("order", split),
@@ -108,7 +106,7 @@ class Probe:
         )
 
     def positions(self, few: bool = False) -> Tensor:
-        """Where `examples` are in the training split."""
+        """The indices of `examples()` in the training split."""
         index = self.order("train")[: self.sampling.examples]
         return index[: self.sampling.few_examples] if few else index
 
@@ -116,7 +114,7 @@ class Probe:
         return index.split(self.batch_size) if len(index) else ()
 
     def noise(self, draw: Draw, index: Tensor, *purpose: object) -> Tensor:
-        """Random numbers for the examples at `index`, whatever their batch, order or device."""
+        """Random numbers for the examples at `index`, independent of batch, order and device."""
         seed, generator = derive_seed(self.sampling.seed, *purpose), torch.Generator()
         blank = torch.empty(1, *self.networks.shape)
         rows = [draw(blank, generator.manual_seed(seed + position)) for position in index.tolist()]
@@ -129,7 +127,7 @@ class Probe:
         )
 
     def adversarial(self, split: str, index: Tensor) -> Tensor:
-        """The evaluation attack on one batch of "train" or "test"."""
+        """One batch of "train" or "test" after the evaluation attack."""
         x, y = getattr(self, split).batch(index)
         return self.ascend(x, attacks.cross_entropy(y), self.attack, self.start(split, index))
 
@@ -141,13 +139,13 @@ class Probe:
         start: Tensor | None = None,
         network: attacks.Network | None = None,
     ) -> Tensor:
-        """PGD, by default against the quick form of the model."""
+        """Run PGD, by default against the fast copy of the model."""
         network = network or self.networks.attacked
         return attacks.pgd(network, x, objective, attack, start).contiguous()
 
     @contextmanager
     def seeded(self, name: str) -> Iterator[None]:
-        """True float32, and global random numbers that depend on the seed and `name` alone."""
+        """Use true float32, and seed the global generators from only the seed and `name`."""
         gpus = [self.device] if self.device.type == "cuda" else []
         seed = derive_seed(self.sampling.seed, name)
         with (

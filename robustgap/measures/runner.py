@@ -1,6 +1,6 @@
-"""The one measuring pipeline, for runs, for checkpoints from elsewhere and for `evaluate`.
+"""Computing and storing measures, for runs, for checkpoints from elsewhere and for `evaluate`.
 
-Measures are computed one by one. Each is stored at once, and one that fails does not stop the rest.
+Each measure is stored as soon as it is computed. A measure that fails does not stop the others.
 """
 
 import logging
@@ -28,12 +28,12 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Measurements:
     results: dict[str, Values | Exception]  # by measure
-    computed: int  # the number that were not stored before
+    computed: int  # how many measures were computed, and not loaded
 
     @property
     def values(self) -> Values:
-        found = (result for result in self.results.values() if isinstance(result, dict))
-        return {column: value for columns in found for column, value in columns.items()}
+        succeeded = (result for result in self.results.values() if isinstance(result, dict))
+        return {column: value for columns in succeeded for column, value in columns.items()}
 
     @property
     def error(self) -> Exception | None:
@@ -45,7 +45,7 @@ class Measurements:
         kind = Refusal if all(isinstance(e, Refusal) for e in failed.values()) else RuntimeError
         error = kind(
             f"{', '.join(failed)} failed: {one_line(first)}\n"
-            "The other measures are stored, and the same command retries only those that failed."
+            "The other measures are stored. Repeat the command to retry only the failed ones."
         )
         error.__cause__ = first
         return error
@@ -56,9 +56,9 @@ def run_measures(
     make_probe: Callable[[], Probe],
     folder: Path | Mapping[str, Path] | None = None,
 ) -> Measurements:
-    """Load the measures that `folder` has, and compute and store the others.
+    """Load the measures that are stored in `folder`, and compute and store the others.
 
-    `folder` may give each measure its own place. `make_probe` is called only if there is work.
+    `folder` may be a dict of one folder per measure. `make_probe` is called only if it is needed.
     """
     folders = dict.fromkeys(config.measures, folder) if isinstance(folder, Path) else folder or {}
     results: dict[str, Values | Exception] = {
@@ -76,13 +76,13 @@ def run_measures(
 def compute(
     probe: Probe, measures: Mapping[str, Component]
 ) -> Iterator[tuple[str, Values | Exception]]:
-    """Yield each measure's columns as it ends, or the exception that it raised."""
+    """Compute the measures one by one. Yield each name with its columns or its exception."""
     warned = False
     for name, measure in measures.items():
         try:
-            values = _take(probe, name, measure)
+            values = _compute_one(probe, name, measure)
         except Exception as error:
-            # After running out of memory, the traceback would keep the activations alive.
+            # After an out-of-memory error, the traceback would keep the activations in memory.
             traceback.clear_frames(error.__traceback__)
             yield name, error
             continue
@@ -93,26 +93,26 @@ def compute(
             warned = True
             log.warning(
                 "The input gradient is exactly 0 on %.3g%% of the examples. PGD cannot move "
-                "them, so the model may look more robust than it is: check with AutoAttack.",
+                "them, so the model may look more robust than it is. Check with AutoAttack.",
                 100 * share,
             )
         yield name, values
 
 
-def _take(probe: Probe, name: str, measure: Component) -> Values:
+def _compute_one(probe: Probe, name: str, measure: Component) -> Values:
     function = measure.load(supplied=["probe"])
-    with probe.seeded(name), nullcontext() if measure.built_in else _lending_a_copy(probe):
+    with probe.seeded(name), nullcontext() if measure.built_in else _private_model(probe):
         try:
             result = function(probe)
         except Undefined as reason:
             result = Value.absent(str(reason))
     columns = result if isinstance(result, dict) and result else {name: result}
-    return {column: _as_value(column, one) for column, one in columns.items()}
+    return {column: _as_value(column, value) for column, value in columns.items()}
 
 
 @contextmanager
-def _lending_a_copy(probe: Probe) -> Iterator[None]:
-    """A user's measure may do as it likes to `probe.model`."""
+def _private_model(probe: Probe) -> Iterator[None]:
+    """Replace `probe.model` with a copy, which a user's measure is free to change."""
     model = probe.model
     probe.model = copy_model(model).requires_grad_()
     try:
@@ -132,7 +132,7 @@ def _as_value(name: str, result: object) -> Value:
         shape = f" of shape {tuple(result.shape)}" if isinstance(result, Tensor) else ""
         raise Refusal(
             f"The measure {name} returned a {type(result).__name__}{shape}. Return a float, a "
-            "tensor with one value an example, a Value, or a dict of those."
+            "tensor with one value per example, a Value, or a dict of those."
         )
     if math.isnan(value.value) and value.reason is None:
         return replace(value, reason="the measure returned NaN")

@@ -13,6 +13,7 @@ from robustgap.measures.probe import Probe
 
 
 def kl_divergence(probe: Probe) -> Tensor:
+    """For each example, the largest KL(p(x) || p(x')) that PGD finds in the attack's ball."""
     values = []
     for x, clean, start in _batches(probe, "kl_divergence"):
         moved = probe.ascend(x, attacks.divergence_from(clean), probe.attack, start)
@@ -24,6 +25,8 @@ def kl_divergence(probe: Probe) -> Tensor:
 def local_lip(
     probe: Probe, ascend: Annotated[Literal["numerator", "ratio"], ANY_CASE] = "numerator"
 ) -> Tensor:
+    """For each example, |z(x) - z(x')|_1 / |x - x'|_inf, where z are logits and PGD finds x'."""
+
     def ratios(x: Tensor, clean: Tensor, start: Tensor) -> Tensor:
         def distance(point: Tensor) -> Tensor:
             return (point - x).flatten(1).abs().amax(1)
@@ -43,6 +46,6 @@ def local_lip(
 
 
 def _batches(probe: Probe, name: str) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Images, their logits, and a small start: at the image itself neither gradient exists."""
+    """Images, logits and small random starts, because at x itself PGD has no gradient to follow."""
     for index, clean in zip(*map(probe.split, (probe.positions(), probe.logits())), strict=True):
         yield probe.train.batch(index)[0], clean, probe.noise(attacks.gaussian_start, index, name)

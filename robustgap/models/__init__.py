@@ -1,4 +1,4 @@
-"""The built-in architectures. Each takes normalised images; `build` adds the normalisation."""
+"""The built-in architectures. They take normalised images: see `with_normalization`."""
 
 from robustgap.models.builder import Normalize, build, with_normalization
 from robustgap.models.resnets import preact_resnet, resnet, wide_resnet

@@ -1,4 +1,4 @@
-"""A frozen copy of a network that is quick to attack."""
+"""A frozen copy of a network that is faster to attack than the network itself."""
 
 from collections import defaultdict
 from contextlib import suppress
@@ -18,8 +18,8 @@ from robustgap.models.memory_format import allows_channels_last, set_memory_form
 class FrozenCopy:
     """`model` in eval mode, with batch norm folded in and weights already in `precision`.
 
-    It gives float32 logits, which match the model's to that precision's rounding. It serves
-    images of the shape of `example`. Call `refresh` after each change of the model.
+    It returns float32 logits that equal the model's, apart from rounding in `precision`. Images
+    must have the shape of those in `example`. Call `refresh` whenever the model has changed.
     """
 
     def __init__(self, model: nn.Module, example: Tensor, precision: str = "fp32") -> None:
@@ -33,9 +33,7 @@ class FrozenCopy:
             layer.weight = nn.Parameter(layer.weight.clone(), False)
             layer.bias = nn.Parameter(layer.weight.new_zeros(len(layer.weight)), False)
             self.net.set_submodule(norm_name, nn.Identity())
-            self.pairs.append(
-                (layer, model.get_submodule(layer_name), model.get_submodule(norm_name))
-            )
+            self.pairs.append((layer, *map(model.get_submodule, (layer_name, norm_name))))
         shapes = _conv_shapes(self.net, example) if example.device.type == "cpu" else {}
         for module in self.net.modules():
             if precision == "bf16" and type(module) in (nn.Conv2d, nn.Linear):
@@ -45,14 +43,14 @@ class FrozenCopy:
         first = next(self.net.children(), None)
         if shapes and channels_last and type(first) is Normalize and example.shape[1] > 1:
             self.image_layout = torch.channels_last
-            # Whole images, since broadcasting over three adjacent channels is not vectorised.
+            # Expand to image size, because broadcasting over 3 adjacent channels is not vectorised.
             for name, tensor in list(first.named_buffers()):
-                whole = tensor.expand(1, *example.shape[1:])
-                setattr(first, name, whole.contiguous(memory_format=torch.channels_last))
+                expanded = tensor.expand(1, *example.shape[1:])
+                setattr(first, name, expanded.contiguous(memory_format=torch.channels_last))
 
-        made = {id(tensor) for layer, _, _ in self.pairs for tensor in layer.parameters()}
-        self.copies = {name: t for name, t in _tensors(self.net).items() if id(t) not in made}
-        self.shared = {  # these take no memory, and no copying
+        folded = {id(tensor) for layer, _, _ in self.pairs for tensor in layer.parameters()}
+        self.copies = {name: t for name, t in _tensors(self.net).items() if id(t) not in folded}
+        self.shared = {  # these use the model's memory, so `refresh` need not copy them
             name: self.copies.pop(name)
             for name, source in model.named_parameters()
             if name in self.copies and _layout(self.copies[name]) == _layout(source)
@@ -72,7 +70,7 @@ class FrozenCopy:
 
     @torch.no_grad()
     def refresh(self) -> None:
-        """Take the model's present weights, in place, so that compiled code stays valid."""
+        """Load the model's current weights in place, so that compiled code stays valid."""
         source = _tensors(self.model)
         copy_all(self.copies.values(), [source[name] for name in self.copies])
         for name, tensor in self.shared.items():
@@ -85,7 +83,7 @@ class FrozenCopy:
 
 
 class EvalWrapper:
-    """The model itself in eval mode, where a `FrozenCopy` of it would not work."""
+    """The model itself in eval mode. It is used when a `FrozenCopy` does not work."""
 
     def __init__(self, model: nn.Module, precision: str) -> None:
         self.model, self.precision = model, precision
@@ -102,16 +100,16 @@ AttackModel = FrozenCopy | EvalWrapper
 
 
 def make_attack_model(model: nn.Module, example: Tensor, precision: str = "fp32") -> AttackModel:
-    """A `FrozenCopy`, if on `example` it gives the model's logits and a gradient."""
-    # Anyone's model may object, say by calling `view` on a channels-last tensor.
+    """A `FrozenCopy` if its logits and its gradient work on `example`, else an `EvalWrapper`."""
+    # A user's model can fail in any way, for example by calling `view` on a channels-last tensor.
     with suppress(Exception), evaluating(model), exact_float32(example.device):
-        quick = FrozenCopy(model, example)
-        if same_logits(model, quick, example):
+        frozen = FrozenCopy(model, example)
+        if same_logits(model, frozen, example):
             if precision != "fp32":
-                del quick
-                quick = FrozenCopy(model, example, precision)
-            pgd(quick, example, lambda logits: logits[:, 0], Attack.of(0.01, 1))
-            return quick
+                del frozen
+                frozen = FrozenCopy(model, example, precision)
+            pgd(frozen, example, lambda logits: logits[:, 0], Attack.of(0.01, 1))
+            return frozen
     return EvalWrapper(model, precision)
 
 
@@ -124,7 +122,7 @@ def _tensors(model: nn.Module) -> dict[str, Tensor]:
 
 
 def _conv_shapes(net: nn.Module, example: Tensor) -> dict[str, tuple[nn.Conv2d, torch.Size, int]]:
-    """Each plain conv that is called once, with the shape of its input and its output's size."""
+    """Each plain conv that is called once, with its input shape and output size per image."""
     calls = defaultdict(list)
     convs: dict[nn.Conv2d, str] = {
         module: name
@@ -135,10 +133,10 @@ def _conv_shapes(net: nn.Module, example: Tensor) -> dict[str, tuple[nn.Conv2d, 
         and not (module._forward_hooks or module._forward_pre_hooks)
     }
 
-    def note(conv: nn.Conv2d, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    def record_call(conv: nn.Conv2d, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         calls[convs[conv]].append((conv, inputs[0].shape[1:], output[0].numel()))
 
-    hooks = [conv.register_forward_hook(note) for conv in convs]
+    hooks = [conv.register_forward_hook(record_call) for conv in convs]
     net(example[:1])
     for hook in hooks:
         hook.remove()

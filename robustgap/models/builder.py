@@ -1,4 +1,4 @@
-"""From a model's settings to a network that takes images in [0, 1]."""
+"""Building a network from a model's settings, and adding the input normalisation to it."""
 
 import inspect
 from collections import OrderedDict
@@ -29,11 +29,11 @@ def with_normalization(net: nn.Module, mean: Sequence[float], std: Sequence[floa
 
 
 def build(model: Component, shape: Sequence[int], classes: int) -> nn.Module:
-    """Call a model's factory, passing whichever of `channels`, `size` and `classes` it names."""
+    """Call a model's function, and pass it `channels`, `size` and `classes` if it takes them."""
     factory = model.load()
-    facts = {"channels": shape[0], "size": tuple(shape[1:]), "classes": classes}
+    from_data = {"channels": shape[0], "size": tuple(shape[1:]), "classes": classes}
     wanted = inspect.signature(factory).parameters.keys() - model.params.keys()
-    net = factory(**{name: fact for name, fact in facts.items() if name in wanted})
+    net = factory(**{name: value for name, value in from_data.items() if name in wanted})
     if not isinstance(net, nn.Module):
-        raise Refusal(f"{model.target} returned a {type(net).__name__}; it must give an nn.Module.")
+        raise Refusal(f"{model.target} must return an nn.Module, not a {type(net).__name__}.")
     return net

@@ -1,4 +1,4 @@
-"""Weights that other tools saved, in whatever wrapping."""
+"""Reading checkpoints that other code saved, whichever wrapper keys and prefixes they use."""
 
 import hashlib
 import re
@@ -21,19 +21,19 @@ Normalization = tuple[tuple[float, ...], tuple[float, ...]]  # mean and std
 SUFFIXES = (".pt", ".pth", ".safetensors", ".ckpt", ".bin", ".tar")
 WRAPPERS = ("state_dict", "model_state_dict", "model", "net", "rmodel")
 PREFIXES = re.compile(r"^((module|_orig_mod|model)\.)+")
-# MAIR's count of classes, a block that TRADES' wide ResNet never calls, and batch norm's counter.
+# Ignored: MAIR's class count, a block that TRADES' WRN never calls, and batch norm's counter.
 HARMLESS = re.compile(r"n_classes|sub_block1\..*|(.*\.)?num_batches_tracked")
 
 
 def find_checkpoints(path: Path) -> dict[str, Path]:
-    """The file, or a folder's checkpoints by their names inside it."""
+    """The file `path`, or all checkpoints in the folder `path`, keyed by their relative paths."""
     if not path.exists():
         raise Refusal(f"{path} does not exist. Give a checkpoint file, or a folder of them.")
     if not path.is_dir():
         return {path.name: path}
     files = [file for file in visible_files(path) if file.suffix.lower() in SUFFIXES]
     if not files:
-        raise Refusal(f"{path} holds no checkpoint: no file ends in {', '.join(SUFFIXES)}.")
+        raise Refusal(f"{path} contains no checkpoint: no file ends in {', '.join(SUFFIXES)}.")
     return {file.relative_to(path).as_posix(): file for file in files}
 
 
@@ -48,9 +48,8 @@ def read_state_dict(path: Path) -> StateDict:
     if start.startswith(b"version https://git-lfs"):
         raise Refusal(f"{path} is a Git LFS pointer, not a checkpoint. Run `git lfs pull`.")
     try:
-        content = (
-            safetensors.torch.load_file(path) if start[8:9] == b"{" else safe_pickle.load(path)
-        )
+        load = safetensors.torch.load_file if start[8:9] == b"{" else safe_pickle.load
+        content = load(path)
     except Exception as error:  # a broken pickle can raise anything
         raise Refusal(
             f"{path} cannot be read as a safetensors or torch file ({one_line(error)}). "
@@ -59,27 +58,27 @@ def read_state_dict(path: Path) -> StateDict:
     if state := _unwrapped(content):
         return state
     if isinstance(content, dict):
-        held = f"holds {', '.join(map(str, list(content)[:6])) or 'nothing'}, but no state dict"
+        problem = f"holds {', '.join(map(str, list(content)[:6])) or 'nothing'}, but no state dict"
     else:
-        held = "holds a pickled object, which only running its code could open"
+        problem = "holds a pickled object, which cannot be loaded without running its code"
     raise Refusal(
-        f"{path} {held}. Save the model's state_dict(), bare or under {', '.join(WRAPPERS)}."
+        f"{path} {problem}. Save the model's state_dict(), alone or under {', '.join(WRAPPERS)}."
     )
 
 
 def match_state_dict(
     state: StateDict, net: nn.Module, path: Path
 ) -> tuple[StateDict, Normalization | None]:
-    """`state` under the names that `net` uses, and the normalisation stored beside it, if any.
+    """Rename the keys of `state` to those of `net`. Also return its mean and std, if it has them.
 
-    A weight too few or too many is refused: a deeper network's file would otherwise load.
+    Missing and extra weights are both refused. Otherwise the file of a deeper network would load.
     """
-    spellings = defaultdict(list)
+    keys_by_name = defaultdict(list)
     for key in state:
-        spellings[PREFIXES.sub("", key)].append(key)
-    fitted, left, missing = {}, dict(state), []
+        keys_by_name[PREFIXES.sub("", key)].append(key)
+    matched, unused, missing = {}, dict(state), []
     for name, wanted in net.state_dict().items():
-        keys = spellings[PREFIXES.sub("", name)]
+        keys = keys_by_name[PREFIXES.sub("", name)]
         if not keys:
             if not name.endswith("num_batches_tracked"):
                 missing.append(name)
@@ -90,28 +89,27 @@ def match_state_dict(
                 f"{path} has {key} of shape {tuple(state[key].shape)}, where the model has "
                 f"{tuple(wanted.shape)}. Check model= and dataset=."
             )
-        fitted[name] = state[key].to(wanted.dtype)
-        left.pop(key, None)
+        matched[name] = state[key].to(wanted.dtype)
+        unused.pop(key, None)
     if missing:
-        raise Refusal(
-            f"{path} lacks {join_words(missing, 3)}. Check model=, or give model._target_."
-        )
-    rest = {PREFIXES.sub("", key): tensor for key, tensor in left.items()}
+        names = join_words(missing, 3)
+        raise Refusal(f"{path} is missing {names}. Check model=, or give model._target_.")
+    rest = {PREFIXES.sub("", key): tensor for key, tensor in unused.items()}
     normalization = _pop_normalization(rest)
     if extra := [key for key in rest if not HARMLESS.fullmatch(key)]:
-        raise Refusal(f"{path} has {join_words(extra, 3)}, which the model lacks. Check model=.")
-    return fitted, normalization
+        raise Refusal(f"{path} has {join_words(extra, 3)}, but the model does not. Check model=.")
+    return matched, normalization
 
 
 def weights_digest(state: Mapping[str, Tensor]) -> str:
-    """The same for the same weights, whatever file they came in."""
-    total = hashlib.sha256()
+    """A hash of the weights, which does not depend on the format of their file."""
+    digest = hashlib.sha256()
     for name in sorted(state):
         if not name.endswith("num_batches_tracked"):
             tensor = state[name].detach().cpu().contiguous()
-            total.update(f"{name} {tuple(tensor.shape)}".encode())
-            total.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
-    return total.hexdigest()[:12]
+            digest.update(f"{name} {tuple(tensor.shape)}".encode())
+            digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:12]
 
 
 def _unwrapped(content: object, depth: int = 3) -> StateDict:
@@ -119,8 +117,8 @@ def _unwrapped(content: object, depth: int = 3) -> StateDict:
         return {}
     for wrapper in WRAPPERS:
         if state := _unwrapped(content.get(wrapper), depth - 1):
-            beside = {k: content[k] for k in ("mean", "std") if isinstance(content.get(k), Tensor)}
-            return beside | state
+            stats = {k: content[k] for k in ("mean", "std") if isinstance(content.get(k), Tensor)}
+            return stats | state
     tensors = {str(key): item for key, item in content.items() if isinstance(item, Tensor)}
     return tensors if any(tensor.dim() for tensor in tensors.values()) else {}
 

@@ -1,6 +1,6 @@
-"""Faster CPU forms of a convolution whose weights need no gradient.
+"""Faster CPU replacements for a convolution whose weights need no gradient.
 
-Each gives the conv's result to rounding. Call `refresh` after the conv's weights have changed.
+Their results equal the conv's, apart from rounding. Call `refresh` after its weights change.
 """
 
 from typing import Any
@@ -9,26 +9,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-# The limits within which each form beat torch's conv in benchmarks/convs.py and training.py.
-MATRIX_ENTRIES = 2**17  # inputs times outputs of one image
-STEM_CHANNELS = 4  # input channels, at most
+# Up to these limits, each is faster than torch's conv in benchmarks/convs.py and training.py.
+MATRIX_ENTRIES = 2**17  # input size times output size, for one image
+STEM_CHANNELS = 4  # input channels
 
 
 class ConvAsMatrix(nn.Module):
-    """A conv on inputs of one small shape, as the matrix that it amounts to."""
+    """A conv on inputs of one small shape, computed as a matrix multiplication."""
 
-    def __init__(self, conv: nn.Module, shape: torch.Size) -> None:
+    def __init__(self, conv: nn.Conv2d, shape: torch.Size) -> None:
         super().__init__()
-        assert isinstance(conv, nn.Conv2d)
         self.conv = conv
-        # Convolving one-hot images with numbered weights shows where each weight lands.
+        # Convolving one-hot images with numbered weights shows each weight's place in the matrix.
         numbered = torch.arange(1.0, conv.weight.numel() + 1).view(conv.weight.shape)
         one_hot = torch.eye(shape.numel()).view(-1, *shape)
-        landing = F.conv2d(
+        layout = F.conv2d(
             one_hot, numbered, None, conv.stride, conv.padding, conv.dilation, conv.groups
         )
-        self.shape = landing.shape[1:]
-        numbers = landing.flatten().round().long()
+        self.shape = layout.shape[1:]
+        numbers = layout.flatten().round().long()
         self.places = numbers.nonzero().flatten()
         self.sources = numbers[self.places] - 1
         self.matrix = conv.weight.new_zeros(shape.numel(), self.shape.numel())
@@ -45,7 +44,7 @@ class ConvAsMatrix(nn.Module):
 
 
 class StridedStem(nn.Module):
-    """A 3x3 conv that halves an image of few channels. Torch's input gradient for it is slow."""
+    """A 3x3 conv with stride 2 and few input channels. Torch's input gradient for it is slow."""
 
     def __init__(self, conv: nn.Conv2d) -> None:
         super().__init__()
@@ -67,10 +66,10 @@ class _Strided(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         (weight,), (count, _, rows, columns) = ctx.saved_tensors, gradient.shape
-        # What each output pixel sends to each input pixel under the kernel.
+        # The gradient from each output pixel to each of the 3x3 input pixels under the kernel.
         taps = gradient.permute(0, 2, 3, 1) @ weight.permute(0, 2, 3, 1).flatten(1)
         taps = taps.unflatten(3, (3, 3, -1)).transpose(2, 3)
-        # Four of the nine taps tile the input, and the others reach into the tiles before.
+        # The lower right 2x2 taps tile the input. The other five overlap the tiles above and left.
         tiles = taps[:, :, 1:, :, 1:].clone(memory_format=torch.contiguous_format)
         tiles[:, :-1, 1].add_(taps[:, 1:, 0, :, 1:])
         tiles[:, :, :, :-1, 1].add_(taps[:, :, 1:, 1:, 0])
@@ -84,7 +83,7 @@ FastConv = ConvAsMatrix | StridedStem
 def fast_form(
     conv: nn.Conv2d, shape: torch.Size, outputs: int, channels_last: bool
 ) -> FastConv | None:
-    """For a conv that makes `outputs` numbers from an input of `shape`. None if torch's is best."""
+    """A faster form of a conv with this input shape and output size, or None if there is none."""
     if shape.numel() * outputs <= MATRIX_ENTRIES:
         return ConvAsMatrix(conv, shape)
     channels, rows, columns = shape

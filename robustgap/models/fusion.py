@@ -1,8 +1,9 @@
-"""Batch norm folded into the layer before it. The pairs come from the traced graph."""
+"""Folding each batch norm into the layer before it. The pairs are found by tracing the model."""
 
 import copy
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,7 +18,7 @@ LAYERS = (*CONVS, nn.Linear)
 
 Layer = nn.Conv1d | nn.Conv2d | nn.Conv3d | nn.Linear
 
-TOLERANCE = 1e-4  # of the logits, relative to the largest where that is above 1
+TOLERANCE = 1e-4  # for logits. It is relative to the largest logit if that is above 1.
 
 
 class Unfusable(Exception):
@@ -31,9 +32,9 @@ class _Tracer(fx.Tracer):
 
 @torch.no_grad()  # a TorchScript copy would otherwise stay tied to the original
 def copy_model(model: nn.Module, share: bool = False) -> nn.Module:
-    """A deep copy, even of a model that holds computed tensors, which `deepcopy` refuses.
+    """A deep copy. Unlike `deepcopy`, it also works for a model that holds non-leaf tensors.
 
-    With `share` its parameters use the model's memory: replace them, but never write to them.
+    With `share`, the parameters use the model's memory. Replace them, but never write to them.
     """
     computed = {
         id(value): value.detach().clone()
@@ -48,23 +49,23 @@ def copy_model(model: nn.Module, share: bool = False) -> nn.Module:
 
 
 def fold_pairs(model: nn.Module) -> list[tuple[str, str]]:
-    """The (conv or linear, batch norm) names that `fold_into` joins with no change of function.
+    """The names of the (conv or linear, batch norm) pairs that `fold_into` can safely merge.
 
-    The batch norm is the only consumer of the layer's output, and each is called once.
-    An untraceable model has none.
+    In each pair, only the batch norm uses the layer's output, and both are called once.
+    A model that cannot be traced has no pairs.
     """
     try:
         pairs = _pairs(model)
     except Unfusable:
         return []
-    return [pair for pair in pairs if all(_is_stock(model.get_submodule(name)) for name in pair)]
+    return [pair for pair in pairs if all(_is_plain(model.get_submodule(name)) for name in pair)]
 
 
 @torch.no_grad()
 def fold_into(targets: Sequence[Any], layers: Sequence[Any], bns: Sequence[Any]) -> None:
-    """Give each target the weight and bias with which it computes `bn(layer(x))` in eval mode.
+    """Set each target's weight and bias so that it computes `bn(layer(x))` in eval mode.
 
-    The channels of all pairs are handled together, since on a GPU each operation is a launch.
+    All pairs are computed together, because on a GPU each operation costs a kernel launch.
     """
     sizes, like = [bn.num_features for bn in bns], bns[0].running_var
 
@@ -84,9 +85,9 @@ def fold_into(targets: Sequence[Any], layers: Sequence[Any], bns: Sequence[Any])
 
 
 def copy_all(targets: Iterable[Tensor], sources: Iterable[Tensor]) -> None:
-    """One launch for each pair of dtypes.
+    """Copy each source to its target, with one kernel launch per pair of dtypes.
 
-    Older releases of torch's CUDA kernel write every target in the dtype of the first.
+    Dtypes are not mixed, because older CUDA builds of torch write all targets in one dtype.
     """
     groups = defaultdict(list)
     for target, source in zip(targets, sources, strict=True):
@@ -96,9 +97,9 @@ def copy_all(targets: Iterable[Tensor], sources: Iterable[Tensor]) -> None:
 
 
 def fuse(model: nn.Module, x: Tensor) -> nn.Module:
-    """A frozen copy of an eval-mode model with no batch norm in use, checked on the images `x`.
+    """A frozen copy of an eval-mode model with its batch norms folded, checked on the images `x`.
 
-    A batch norm with no layer of its own is folded into an identity 1x1 layer put before it.
+    A batch norm that cannot be merged into the layer before it becomes a separate 1x1 layer.
     """
     if isinstance(model, torch.jit.ScriptModule):
         raise Unfusable("a TorchScript model does not show its layers")
@@ -129,7 +130,7 @@ def same_logits(model: nn.Module, other: Callable[[Tensor], Tensor], x: Tensor) 
 
 
 def replace_module(model: nn.Module, old: nn.Module, new: nn.Module) -> None:
-    """Put `new` wherever `old` is registered: a module may go by several names."""
+    """Put `new` wherever `old` is registered: one module can have several names."""
     for parent in list(model.modules()):
         for name, child in parent._modules.items():
             if child is old:
@@ -138,9 +139,9 @@ def replace_module(model: nn.Module, old: nn.Module, new: nn.Module) -> None:
 
 def _pairs(model: nn.Module) -> list[tuple[str, str]]:
     try:
-        # On a shallow copy, since tracing stores the constants it meets on its root.
+        # Trace a shallow copy, because tracing stores constants as attributes of the root module.
         graph = _Tracer().trace(copy.copy(model))
-    except Exception as error:  # tracing runs anyone's code on stand-ins for tensors
+    except Exception as error:  # a user's code can fail in any way on the tracer's proxy tensors
         raise Unfusable(f"torch.fx cannot trace it ({first_line(error)})") from None
     uses = Counter(str(node.target) for node in graph.nodes if node.op == "call_module")
     uses.update(str(n.target).rpartition(".")[0] for n in graph.nodes if n.op == "get_attr")
@@ -166,31 +167,27 @@ def _fits(layer: Layer, bn: _BatchNorm) -> bool:
     return bn.running_var is not None and bn.num_features == len(layer.weight)
 
 
-def _is_stock(module: nn.Module) -> bool:
-    """A subclass or a hook may compute anything."""
-    own = type(module).__module__.startswith("torch.nn.modules.")
-    return own and not module._forward_hooks and not module._forward_pre_hooks
+def _is_plain(module: nn.Module) -> bool:
+    """Whether this is one of torch's own modules. A subclass or a hook could compute anything."""
+    built_in = type(module).__module__.startswith("torch.nn.modules.")
+    return built_in and not module._forward_hooks and not module._forward_pre_hooks
 
 
 @torch.no_grad()
 def _batch_norms_in_use(model: nn.Module, x: Tensor) -> dict[_BatchNorm, int]:
-    """Each with the number of dimensions of its input."""
+    """The batch norms that the model calls, each with the number of dimensions of its input."""
     seen: dict[_BatchNorm, int] = {}
-    hooks = [
-        module.register_forward_hook(lambda bn, _, output: seen.update({bn: output.dim()}))
-        for module in model.modules()
-        if isinstance(module, _BatchNorm)
-    ]
-    try:
+    with ExitStack() as hooks:
+        for module in model.modules():
+            if isinstance(module, _BatchNorm):
+                hook = module.register_forward_hook(lambda bn, _, out: seen.update({bn: out.dim()}))
+                hooks.enter_context(hook)
         model(x)
-    finally:
-        for hook in hooks:
-            hook.remove()
     return seen
 
 
 def _identity_layer(channels: int, dimensions: int, like: Tensor) -> Layer:
-    # Made on the meta device, so that no random numbers are drawn.
+    # Create it on the meta device, so that no random numbers are drawn.
     layer: Layer
     if dimensions == 2:
         layer = nn.Linear(channels, channels, bias=False, device="meta")
@@ -201,7 +198,7 @@ def _identity_layer(channels: int, dimensions: int, like: Tensor) -> Layer:
 
 
 def _absorb(layer: Layer, bn: _BatchNorm) -> Layer:
-    # New tensors, since another layer may share the old ones.
+    # Use new tensors, because another layer may share the old ones.
     weight, bias = torch.empty_like(layer.weight), layer.weight.new_empty(bn.num_features)
     fold_into([SimpleNamespace(weight=weight, bias=bias)], [layer], [bn])
     layer.weight, layer.bias = nn.Parameter(weight, False), nn.Parameter(bias, False)

@@ -1,4 +1,4 @@
-"""ResNets in their CIFAR form, under the layer names that public checkpoints use."""
+"""The CIFAR versions of ResNets, with the layer names that public checkpoints use."""
 
 from collections import OrderedDict
 
@@ -31,7 +31,7 @@ class BasicBlock(nn.Module):
 
 
 class PreActBlock(nn.Module):
-    """Two 3x3 convs or, as a bottleneck, 1x1, 3x3 and 1x1 at a quarter of the width."""
+    """Two 3x3 convs. A bottleneck has 1x1, 3x3 and 1x1 convs at a quarter of the width."""
 
     def __init__(self, inputs: int, outputs: int, stride: int, bottleneck: bool = False) -> None:
         super().__init__()
@@ -82,7 +82,7 @@ class ResNet(nn.Module):
 
 def resnet(depth: int = 18, width: int = 64, channels: int = 3, classes: int = 10) -> nn.Module:
     if depth not in (18, 34):
-        raise Refusal(f"model.depth={depth} is not a ResNet's: give 18 or 34.")
+        raise Refusal(f"model.depth={depth} is not valid for a ResNet. Give 18 or 34.")
     return ResNet(depth, width, channels, classes, preact=False)
 
 
@@ -90,7 +90,7 @@ def preact_resnet(
     depth: int = 18, width: int = 64, channels: int = 3, classes: int = 10
 ) -> nn.Module:
     if depth not in BLOCKS:
-        raise Refusal(f"model.depth={depth} is not a pre-activation ResNet's: give 18, 34 or 50.")
+        raise Refusal(f"model.depth={depth} is not valid for a PreAct ResNet. Give 18, 34 or 50.")
     return ResNet(depth, width, channels, classes, preact=True)
 
 
@@ -138,5 +138,5 @@ def wide_resnet(
     depth: int = 28, width: int = 10, channels: int = 3, classes: int = 10
 ) -> nn.Module:
     if depth < 10 or depth % 6 != 4:
-        raise Refusal(f"model.depth={depth} is not a wide ResNet's: give 10, 16, 22, 28, 34, ...")
+        raise Refusal(f"model.depth={depth} is not valid for a WRN. Give 10, 16, 22, 28, 34, ...")
     return WideResNet((depth - 4) // 6, width, channels, classes)

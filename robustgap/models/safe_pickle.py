@@ -1,17 +1,17 @@
-"""The tensors of a torch file. Nothing else that its pickle names is imported or run."""
+"""Reading the tensors of a torch file, without importing or running other code that it names."""
 
 import pickle
 import tarfile
 from collections import OrderedDict
 from pathlib import Path
-from types import ModuleType
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 
 class Placeholder:
-    """Takes the place of any class or function that a file names, and of what that returns."""
+    """Replaces any class or function that the file names, and the result of calling it."""
 
     def __init__(self, *_: object, **__: object) -> None:
         pass
@@ -28,7 +28,7 @@ class Placeholder:
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        # New functions each time, since a pickle can set attributes on what it is given.
+        # Return new functions each time, because a pickle can set attributes on them.
         match module, name:
             case "collections", "OrderedDict":
                 return OrderedDict
@@ -39,20 +39,18 @@ class _Unpickler(pickle.Unpickler):
         return Placeholder
 
 
-class _Pickle(ModuleType):
-    """What `torch.load` needs of its `pickle_module`."""
-
-    Unpickler = _Unpickler
-
-    @staticmethod
-    def load(file: Any, **options: Any) -> Any:
-        return _Unpickler(file, **options).load()
+# The parts of the `pickle` module that `torch.load` uses.
+_PICKLE = SimpleNamespace(
+    __name__="safe_pickle",
+    Unpickler=_Unpickler,
+    load=lambda file, **options: _Unpickler(file, **options).load(),
+)
 
 
 def load(path: Path) -> object:
-    """The file's containers, numbers, strings and tensors, with `Inert` for all else."""
+    """The file's containers, numbers, strings and tensors. Anything else is a `Placeholder`."""
     with path.open("rb") as file:
-        # torch.load would run the first of these formats, and unpack the second.
+        # torch.load would run a TorchScript program, and would unpack a tar archive.
         if file.read(4) == b"PK\x03\x04":
             file.seek(0)
             if "constants.pkl" in torch._C.PyTorchFileReader(file).get_all_records():
@@ -60,4 +58,4 @@ def load(path: Path) -> object:
         elif tarfile.is_tarfile(path):
             raise ValueError("it is an archive")
         file.seek(0)
-        return torch.load(file, "cpu", _Pickle("inert"), weights_only=False, encoding="latin1")
+        return torch.load(file, "cpu", _PICKLE, weights_only=False, encoding="latin1")

@@ -9,6 +9,7 @@ from robustgap.errors import Refusal
 from robustgap.models.resnets import BasicBlock, PreActBlock, conv
 
 Size = tuple[int, int]
+Block = Callable[[int, int, int], nn.Module]  # takes input channels, output channels and stride
 
 
 def small_cnn(
@@ -48,14 +49,9 @@ def _plain_block(inputs: int, outputs: int, stride: int) -> nn.Module:
 
 
 def _tiny(
-    block: Callable[[int, int, int], nn.Module],
-    depth: int,
-    width: int,
-    channels: int,
-    size: Size,
-    classes: int,
+    block: Block, depth: int, width: int, channels: int, size: Size, classes: int
 ) -> nn.Module:
-    """A stem that halves the image, and blocks that halve it and double the width down to 4x4."""
+    """The stem halves the image. Until it is 4x4, each block halves it and doubles the width."""
     preact = block is PreActBlock
     layers = OrderedDict(stem=(conv if preact else _plain_block)(channels, width, stride=2))
     rows, columns = (-(-side // 2) for side in size)

@@ -1,4 +1,4 @@
-"""RobustBench's models, by name. They take images in [0, 1]."""
+"""Loading RobustBench models by name. They take images in [0, 1]."""
 
 import sys
 from importlib import import_module
@@ -9,11 +9,11 @@ from torch import nn
 
 from robustgap.errors import Refusal, one_line, suggest
 
-DATASETS = {10: "cifar10", 100: "cifar100"}  # by their classes
+DATASETS = {10: "cifar10", 100: "cifar100"}  # by their number of classes
 
 
 def load(name: str, shape: tuple[int, ...], classes: int, norm: str, folder: Path) -> nn.Module:
-    """RobustBench downloads the weights into `folder`, unless they are there."""
+    """RobustBench downloads the weights into `folder`, unless they are already there."""
     if shape != (3, 32, 32) or classes not in DATASETS:
         raise Refusal("RobustBench models need dataset=cifar10 or cifar100, or an .npz of either.")
     try:
@@ -23,17 +23,17 @@ def load(name: str, shape: tuple[int, ...], classes: int, norm: str, folder: Pat
         from robustbench.model_zoo.enums import BenchmarkDataset, ThreatModel
     except ImportError as error:
         raise Refusal(
-            f"robustbench=NAME needs the package ({error}): pip install 'robustgap[robustbench]'."
+            f"robustbench=NAME needs RobustBench ({error}): pip install 'robustgap[robustbench]'."
         ) from None
     dataset, threat = DATASETS[classes], "Linf" if norm == "linf" else "L2"
-    known = model_dicts[BenchmarkDataset(dataset)].get(ThreatModel(threat), {})
-    if name not in known:
+    names = model_dicts[BenchmarkDataset(dataset)].get(ThreatModel(threat), {})
+    if name not in names:
         raise Refusal(
-            f"RobustBench has no {threat} model '{name}' for {dataset}. {suggest(name, known)}"
+            f"RobustBench has no {threat} model '{name}' for {dataset}. {suggest(name, names)}"
         )
     try:
         return load_model(name, model_dir=folder, dataset=dataset, threat_model=threat)
-    except Exception as error:  # from its downloader, or from reading what that left
+    except Exception as error:  # the download failed, or the downloaded file cannot be read
         raise Refusal(
             f"RobustBench could not load {name} ({one_line(error)}). Download its weights to "
             f"{folder / dataset / threat / name}.pt and run this again."

@@ -1,4 +1,4 @@
-"""One resumable training loop, and the methods that it can follow."""
+"""The resumable training loop and the training methods."""
 
 from robustgap.training.methods import Attacker, at, mart, standard, trades
 

@@ -8,9 +8,9 @@ from robustgap.training.methods import Loss
 
 
 def awp_backward(model: nn.Module, loss: Loss, rho: float) -> Tensor:
-    """Leave the gradient at w + v in `.grad`, and return the loss at w.
+    """Put the gradient at the perturbed weights w + v in `.grad`, and return the loss at w.
 
-    The weights end bit for bit as they began. Batch norm keeps the statistics of the pass at w.
+    The weights are restored bit for bit. Batch norm keeps only the statistics of the pass at w.
     """
     layers = (module for module in model.modules() if isinstance(module, LAYERS))
     weights: list[Tensor] = list({m.weight: None for m in layers if m.weight.requires_grad})

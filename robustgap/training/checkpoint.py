@@ -1,7 +1,7 @@
-"""Saving a training in the background, and taking it up again.
+"""Saving checkpoints in the background, and resuming from them.
 
-One file, the state, is the commit point. `best`, the kept epochs and history.csv are derived from
-it, and derived again on resuming, so a kill between two writes cannot leave them at odds.
+The state file is written first. `best`, the kept epochs and history.csv are derived from it, and
+are written again on resuming. So a kill between two writes cannot leave them inconsistent.
 """
 
 import shutil
@@ -14,29 +14,29 @@ from robustgap.store.tensors import Tensors, cpu_copy, load_tensors, save_tensor
 from robustgap.training.metrics import best_epoch
 from robustgap.training.parts import Parts
 
-WAITING = 2  # states that may wait for a slow disk. Beyond that, the oldest is skipped.
-BEST = "best/"  # in the state: the best weights, if they are of an epoch that was not written
+MAX_QUEUED = 2  # states that may wait for a slow disk. If more are waiting, the oldest is skipped.
+BEST = "best/"  # the prefix of the best weights in the state file, if their own epoch was skipped
 
 
 @dataclass(frozen=True)
 class _EpochState:
-    """The end of one epoch, in host memory."""
+    """The state at the end of one epoch, in CPU memory."""
 
     history: History
-    state: Tensors  # of all parts
+    state: Tensors  # the state of all parts
     weights: Tensors  # the entries of `state` that belong to the evaluated model
-    best: Tensors | None  # None if they are on disk already
+    best: Tensors | None  # the best weights so far, or None if they are from before resuming
 
 
 class Checkpointer:
-    """Leaving the `with` block, in any way, stores the last epoch that was added."""
+    """Writes the checkpoints of one run in a background thread."""
 
     def __init__(self, run: Run, recipe: Recipe, parts: Parts, every: int) -> None:
         self.run, self.recipe, self.parts, self.every = run, recipe, parts, every
         self.model = parts.eval_model
         self.writer = ThreadPoolExecutor(1)
         self.writes: dict[int, Future[None]] = {}  # by epoch
-        self.held: _EpochState | None = None  # the last epoch, if it was not due
+        self.unsaved: _EpochState | None = None  # the last epoch, if its write has not been queued
         self.best: Tensors | None = None
         self.stored_best: int | None = None  # the epoch that best.safetensors holds
         self.failed = False
@@ -51,28 +51,29 @@ class Checkpointer:
             self.parts.load_state_dict(tensors)
             history = notes["history"]
         elif run.weights("last").exists() and len(run.history()) == self.recipe.epochs:
-            return run.history()  # finished, and only result.json is gone
+            return run.history()  # training has finished, and only result.json is missing
         elif run.weights("init").exists():
             self.model.load_state_dict(load_tensors(run.weights("init"))[0])
         else:
             save_tensors(run.weights("init"), self.model.state_dict())
-        shutil.rmtree(run.folder / "measures", ignore_errors=True)  # any are of earlier weights
+        shutil.rmtree(run.folder / "measures", ignore_errors=True)  # they are for older weights
         weights = cpu_copy(self.model.state_dict())
-        self._derive(history, weights, weights if best_epoch(history) == len(history) else best)
+        best = weights if best_epoch(history) == len(history) else best
+        self._write_derived(history, weights, best)
         return history
 
     def add(self, history: History) -> None:
-        """Copy the epoch that has just ended, and start to write it if it is due."""
+        """Copy the state after an epoch, and start writing it if a checkpoint is due."""
         epoch, state = len(history), cpu_copy(self.parts.state_dict())
         weights = {name: state[name] for name in self.model.state_dict()}
         if best_epoch(history) == epoch:
             self.best = weights
-        self.held = _EpochState(list(history), state, weights, self.best)
+        self.unsaved = _EpochState(list(history), state, weights, self.best)
         if epoch % self.every == 0 or self._is_kept(epoch):
             self._submit()
         for ended in [number for number, write in self.writes.items() if write.done()]:
             self.writes.pop(ended).result()
-        if len(self.writes) > 1 + WAITING:
+        if len(self.writes) > 1 + MAX_QUEUED:
             first, *waiting, _ = self.writes
             skipped = next((number for number in waiting if not self._is_kept(number)), None)
             if skipped is not None and self.writes[skipped].cancel():
@@ -80,10 +81,8 @@ class Checkpointer:
             else:
                 self.writes.pop(first).result()
 
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
+        """Store the last epoch that was added, and wait for all writes to finish."""
         self._submit()
         self.writer.shutdown()
         for write in self.writes.values():
@@ -93,9 +92,9 @@ class Checkpointer:
         return epoch in (self.recipe.keep_epochs or ())
 
     def _submit(self) -> None:
-        if self.held:
-            self.writes[len(self.held.history)] = self.writer.submit(self._write, self.held)
-            self.held = None
+        if self.unsaved:
+            self.writes[len(self.unsaved.history)] = self.writer.submit(self._write, self.unsaved)
+            self.unsaved = None
 
     def _write(self, snapshot: _EpochState) -> None:
         if self.failed:  # a later state would hide that an earlier checkpoint is missing
@@ -106,10 +105,10 @@ class Checkpointer:
         if best is not None and best is not snapshot.weights:
             state |= {BEST + name: tensor for name, tensor in best.items()}
         write_tensors(self.run.weights(STATE), state, history=history)
-        self._derive(history, snapshot.weights, best)
+        self._write_derived(history, snapshot.weights, best)
         self.failed = False
 
-    def _derive(self, history: History, weights: Tensors, best: Tensors | None) -> None:
+    def _write_derived(self, history: History, weights: Tensors, best: Tensors | None) -> None:
         epoch = len(history)
         wanted = {
             "best": best,

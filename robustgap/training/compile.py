@@ -1,7 +1,7 @@
-"""The modes of a step: eager, one CUDA graph, or torch.compile and, on a GPU, a graph too.
+"""Speeding up the training step with a CUDA graph, torch.compile or both.
 
-Each means is rehearsed before training starts, so a failure costs nothing but the speed. Both serve
-full batches only; an epoch's short last batch runs eagerly.
+Each is tried before training starts. If one fails, the run trains without it. Both apply only to
+full batches, so a smaller last batch runs in eager mode.
 """
 
 import gc
@@ -37,27 +37,27 @@ def mode_for(recipe: Recipe, precision: str, data: Data, runtime: Runtime) -> st
 
 
 def speed_up(step: Step, x: Tensor, y: Tensor, mode: str = "compiled") -> dict[str, str]:
-    """Make `step` quicker on batches like this one. Says of each means if it is on, or why not."""
-    means: dict[str, Callable[[Step, Tensor, Tensor], None]] = {}
+    """Speed up `step` for batches like this one. For each technique, return "on" or "off: why"."""
+    techniques: dict[str, Callable[[Step, Tensor, Tensor], None]] = {}
     if mode == "compiled":
-        means["compile"] = _compile
+        techniques["compile"] = _compile
     if x.is_cuda:
-        means["cuda_graph"] = _capture
+        techniques["cuda_graph"] = _capture
     notes = {}
-    for name, apply in means.items():
+    for name, apply in techniques.items():
         try:
-            with _rehearsal(step):
+            with _trial(step):
                 apply(step, x, y)
             notes[name] = "on"
         except Exception as error:
             notes[name] = f"off: {one_line(error)}"
-            log.warning("Training goes on with %s %s", name, notes[name])
+            log.warning("Training continues with %s %s", name, notes[name])
     return notes
 
 
 @contextmanager
-def _rehearsal(step: Step) -> Iterator[None]:
-    """Leave no trace in the model and, after a failure, none in the step."""
+def _trial(step: Step) -> Iterator[None]:
+    """Restore the model's state afterwards. After an exception, also undo the changes to `step`."""
     functions = step.trained.call, step.attacked
     state = list(step.model.state_dict().values())
     saved = [tensor.clone() for tensor in state]
@@ -73,7 +73,7 @@ def _rehearsal(step: Step) -> Iterator[None]:
 
 
 def _compile(step: Step, x: Tensor, y: Tensor) -> None:
-    # On the node's own disk: many jobs compiling into one network folder corrupt it.
+    # Use the node's local disk, because many jobs writing to one network folder would corrupt it.
     local = os.environ.get("SLURM_TMPDIR") or tempfile.gettempdir()
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", f"{local}/robustgap-compile-{os.getuid()}")
     torch.compiler.reset()  # a worker's earlier runs would use up the limit on recompiling
@@ -89,7 +89,7 @@ def _compile(step: Step, x: Tensor, y: Tensor) -> None:
 
 @contextmanager
 def no_draws_on_the_host() -> Iterator[None]:
-    """A graph would replay a random number drawn on the CPU, the same for every batch."""
+    """Refuse random draws on the CPU, because a CUDA graph would reuse them for every batch."""
 
     def states() -> object:
         numpy = [np.asarray(part).tolist() for part in np.random.get_state()]
@@ -102,14 +102,14 @@ def no_draws_on_the_host() -> Iterator[None]:
 
 
 def _capture(step: Step, x: Tensor, y: Tensor) -> None:
-    """Record the attack and the gradient. The update stays outside, as its rate changes."""
+    """Capture `step.backward` in a graph, but not the update, whose learning rate changes."""
     x, y, graph = x.clone(), y.clone(), torch.cuda.CUDAGraph()
     with torch.cuda.device(x.device):
         side = torch.cuda.Stream()
         side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):
             # The first passes let cuDNN choose its kernels. The last raises if the step waits for
-            # the GPU, since a recording that fails halfway leaves the generator unusable.
+            # the GPU, because a capture that fails halfway leaves the random generator unusable.
             for mode in "default", "default", "error":
                 torch.cuda.set_sync_debug_mode(mode)
                 try:
@@ -119,7 +119,7 @@ def _capture(step: Step, x: Tensor, y: Tensor) -> None:
                     torch.cuda.set_sync_debug_mode("default")
                 step.model.zero_grad()
         torch.cuda.current_stream().wait_stream(side)
-        gc.collect()  # freeing an earlier run's graph during the recording would spoil it
+        gc.collect()  # freeing an earlier run's graph during the capture would break it
         with torch.cuda.graph(graph):
             loss = step.backward(x, y)
     gradients = {p: p.grad for p in step.model.parameters()}

@@ -1,4 +1,4 @@
-"""A run's data and network, as its recipe gives them."""
+"""Creating a run's data and model from its recipe."""
 
 import torch
 from torch import nn
@@ -20,21 +20,21 @@ def load_run_data(run: Run, recipe: Recipe, runtime: Runtime, device: torch.devi
 
 
 def check_digests(run: Run, data: Data, runtime: Runtime) -> None:
-    """Refuse data that is not what the run began with."""
+    """Refuse data that differs from the data that the run began with."""
     record = run.record() or {}
-    for key, found in ("data_digest", data.digest), ("extra_data_digest", data.extra_digest):
-        if found and record.get(key, found) != found:
+    for key, digest in ("data_digest", data.digest), ("extra_data_digest", data.extra_digest):
+        if digest and record.get(key, digest) != digest:
             raise Refusal(
-                f"Run {run.id} began with other data: its {key} is {record[key]}, and that of the "
-                f"data under {runtime.data_dir} is {found}. Restore the data, or use another out."
+                f"Run {run.id} began with other data: its {key} is {record[key]}, but the data in "
+                f"{runtime.data_dir} has {digest}. Restore the data, or give another out=."
             )
 
 
 def create_model(recipe: Recipe, data: Data) -> nn.Module:
-    """Made on the CPU, so that a seed gives the same initial weights on every device."""
-    # An induced run starts afresh, not from the weights that its data was made against.
-    fresh = [recipe.induced] if recipe.induced else []
-    torch.manual_seed(derive_seed(recipe.seed, "init", *fresh))
+    """Initialise on the CPU, so that a seed gives the same weights on every device."""
+    # An induced run needs its own seed, or it would start from its parent's initial weights.
+    induced = [recipe.induced] if recipe.induced else []
+    torch.manual_seed(derive_seed(recipe.seed, "init", *induced))
     net = models.build(recipe.model, data.train.shape, data.classes)
     network = models.with_normalization(net, data.mean, data.std).to(data.train.device)
     set_memory_format(network, channels_last=recipe.model.built_in)

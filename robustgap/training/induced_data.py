@@ -1,7 +1,7 @@
-"""Induced data: a run's training and test images, as attacked at one epoch of its parent.
+"""Induced data: the training and test images, attacked with the parent run's model at one epoch.
 
-It is stored in the run's folder as float32, since rounding would change the perturbation, so a
-resumed run sees the very same data. Being large, it is dropped once the run is measured.
+The images are stored in the run's folder, so a resumed run sees the same data. They are float32,
+because rounding would change the perturbation. They are large, so they are deleted after measuring.
 """
 
 import shutil
@@ -21,7 +21,7 @@ from robustgap.store.files import damaged, write_array
 from robustgap.store.run import Result, Run
 from robustgap.training.factory import check_digests, load_model
 
-# Fixed, since the random starts are drawn a batch at a time and decide the weights.
+# Fixed, because the random starts are drawn per batch, and they affect the trained weights.
 BATCH_SIZE = 128
 
 
@@ -43,10 +43,10 @@ def delete_induced_data(run: Run) -> None:
 
 
 def end_if_parent_diverged(run: Run, task: Task, runtime: Runtime) -> bool:
-    """If the parent diverged, so does this run: a result, not a failure to retry."""
+    """If the parent diverged, record this run as diverged too, so that it is not retried."""
     result = Run.at(runtime.out, str(task.parent)).result()
     if result is None:
-        raise Refusal("The run that gives this run's data has not finished training.")
+        raise Refusal(f"This run's data comes from run {task.parent}. Finish training that first.")
     if result.status == "diverged":
         run.save_record({"id": task.id, "recipe": task.recipe, "labels": task.labels})
         run.save_result(Result("diverged", 0, None, ("parent_diverged",)))
@@ -59,7 +59,7 @@ def _write(path: Path, split: str, recipe: Recipe, clean: Data, runtime: Runtime
     trained, record = parent.recipe()[0], parent.started()
     check_digests(parent, clean, runtime)
     attack = trained.attack or trained.selection.attack
-    # The architecture is the same, and this way no function named by a stored file is run.
+    # The architecture is the same, so use this recipe and run no function named in a stored file.
     model = load_model(parent, epoch_checkpoint(recipe.induced.epoch), recipe, clean)
     network = make_attack_model(model, images.batch(slice(0, 2))[0], record["precision_used"])
     generator = torch.Generator(images.device).manual_seed(derive_seed(recipe.induced, split))

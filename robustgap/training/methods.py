@@ -1,7 +1,7 @@
 """Training methods. Each is `f(model, x, y, attacker, **settings)`.
 
 A method attacks once and returns a function that computes the batch's loss at the model's
-present weights. AWP calls that function twice, so it works with any method.
+current weights. AWP calls that function twice, so it works with any method.
 """
 
 from collections.abc import Callable
@@ -20,7 +20,7 @@ Loss = Callable[[], Tensor]
 
 @dataclass(frozen=True)
 class Attacker:
-    """The run's attack, against its network in eval mode."""
+    """Makes adversarial examples with the run's attack, against its network in eval mode."""
 
     network: Network
     attack: Attack
@@ -48,13 +48,13 @@ def standard(model: Network, x: Tensor, y: Tensor, attacker: None) -> Loss:
 
 
 def at(model: Network, x: Tensor, y: Tensor, attacker: Attacker) -> Loss:
-    """Madry et al. 2018."""
+    """Adversarial training (Madry et al. 2018)."""
     adversarial = attacker.cross_entropy(x, y)
     return lambda: F.cross_entropy(model(adversarial), y)
 
 
 def trades(model: Network, x: Tensor, y: Tensor, attacker: Attacker, beta: float = 6) -> Loss:
-    """Zhang et al. 2019."""
+    """The clean loss plus `beta` times the KL divergence under attack (Zhang et al. 2019)."""
     adversarial = attacker.kl(x)
 
     def loss() -> Tensor:
@@ -65,14 +65,14 @@ def trades(model: Network, x: Tensor, y: Tensor, attacker: Attacker, beta: float
 
 
 def mart(model: Network, x: Tensor, y: Tensor, attacker: Attacker, beta: float = 6) -> Loss:
-    """Wang et al. 2020."""
+    """Misclassification-aware adversarial training (Wang et al. 2020)."""
     adversarial = attacker.cross_entropy(x, y)
 
     def loss() -> Tensor:
         clean, attacked = model(x), model(adversarial)
-        rival = attacked.softmax(1).scatter(1, y[:, None], 0.0).amax(1)
-        doubt = 1 - clean.softmax(1).gather(1, y[:, None]).squeeze(1)
-        terms = beta * attacks.kl(clean, attacked) * doubt - torch.log(1.0001 - rival)
+        p_best_wrong = attacked.softmax(1).scatter(1, y[:, None], 0.0).amax(1)
+        weight = 1 - clean.softmax(1).gather(1, y[:, None]).squeeze(1)
+        terms = beta * attacks.kl(clean, attacked) * weight - torch.log(1.0001 - p_best_wrong)
         return F.cross_entropy(attacked, y) + terms.mean()
 
     return loss

@@ -17,7 +17,7 @@ from robustgap.store.run import History
 def epoch_errors(
     model: nn.Module, frozen: AttackModel, data: Data, recipe: Recipe, runtime: Runtime, epoch: int
 ) -> dict[str, float]:
-    """Clean and robust errors in percent; NaN for a split that is not evaluated at this epoch."""
+    """The clean and robust errors in percent. They are NaN for a split that is not evaluated."""
     splits: dict[str, Images | None] = {"val": selection_images(data, recipe)}
     due = epoch % runtime.history_every == 0 or epoch == recipe.epochs
     for name, images in ("train", data.train), ("test", data.test):
@@ -41,10 +41,10 @@ def split_errors(
     model: nn.Module, frozen: AttackModel, images: Images, recipe: Recipe, batch_size: int
 ) -> tuple[float, float]:
     attack, device = recipe.selection.attack, images.device
-    # Its own generator, the same each epoch, drawn once: the batch size changes nothing.
+    # Draw all starts at once from a fixed seed, so they depend on neither epoch nor batch size.
     generator = torch.Generator(device).manual_seed(derive_seed(recipe.seed, "evaluation"))
-    everything = torch.empty(len(images), *images.shape, device=device)
-    starts = attacks.uniform_start(everything, attack, generator).split(batch_size)
+    blank = torch.empty(len(images), *images.shape, device=device)
+    starts = attacks.uniform_start(blank, attack, generator).split(batch_size)
     wrong = torch.zeros(2, dtype=torch.long, device=device)
     for (x, y), start in zip(images.batches(batch_size), starts, strict=True):
         adversarial = attacks.pgd(frozen, x, attacks.cross_entropy(y), attack, start)
@@ -57,7 +57,7 @@ def split_errors(
 
 
 def best_epoch(history: History) -> int | None:
-    """The lowest robust error, then the lowest clean error, then the latest epoch."""
+    """The epoch with the lowest robust error, then the lowest clean error, then the latest one."""
     scores = [
         (row["val_robust_error"], row["val_error"], -int(row["epoch"]))
         for row in history
@@ -66,20 +66,20 @@ def best_epoch(history: History) -> int | None:
     return -min(scores)[2] if scores else None
 
 
-def judged_labels(data: Data, recipe: Recipe, runtime: Runtime) -> torch.Tensor:
-    """Of the images that `flags` looks at. In a small sample, one class may be far above 1/K."""
+def labels_for_flags(data: Data, recipe: Recipe, runtime: Runtime) -> torch.Tensor:
+    """The labels that set the chance level. In a small sample, it can be far above 1/classes."""
     images = selection_images(data, recipe)
     return images.y if len(images) else data.test.sample(runtime.history_size, 0).y
 
 
 def flags(history: History, labels: torch.Tensor, adversarial: bool) -> tuple[str, ...]:
-    """What a reader should know of a finished run."""
+    """Warnings about a finished run: accuracy at chance level, or a collapse of robust accuracy."""
     split = "test" if math.isnan(history[-1]["val_error"]) else "val"
     chance = 100 * labels.bincount().max().item() / len(labels)
     robust = [100 - row[f"{split}_robust_error"] for row in history]
     peak = max(accuracy for accuracy in robust if not math.isnan(accuracy))
-    found = {
+    conditions = {
         "chance": 100 - history[-1][f"{split}_error"] <= chance + 3,
         "collapsed": adversarial and peak > chance + 5 and robust[-1] < peak / 2,
     }
-    return tuple(name for name, holds in found.items() if holds)
+    return tuple(name for name, applies in conditions.items() if applies)

@@ -16,7 +16,7 @@ from robustgap.config.recipe import OptimizerConfig
 
 
 class Optimizer(ABC):
-    SLOTS: tuple[str, ...]  # what is kept for each parameter. Stored checkpoints use these names.
+    SLOTS: tuple[str, ...]  # the state per parameter. Stored checkpoints use these names.
 
     def __init__(self, model: nn.Module, settings: OptimizerConfig) -> None:
         self.settings = settings

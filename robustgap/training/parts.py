@@ -1,4 +1,4 @@
-"""The exchangeable parts of a training. The trainer knows them only through `Parts`."""
+"""The replaceable parts of a training run. The trainer uses them only through `Parts`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from robustgap.data.augment import Augmentation, CropFlip
 from robustgap.training.optimizers import Optimizer, create_optimizer
 from robustgap.training.schedules import Schedule, step_decay
 
-# Format 1 stores the tensors of these two parts without the part's name.
+# File format 1 stores the tensors of these two parts without the part's name as a prefix.
 UNPREFIXED = ("eval_model", "optimizer")
 
 
@@ -19,7 +19,9 @@ UNPREFIXED = ("eval_model", "optimizer")
 class Parts:
     """Any attribute with `state_dict` and `load_state_dict` is saved and restored with the run."""
 
-    eval_model: nn.Module  # is validated and stored as `best`, `last` and the kept epochs
+    eval_model: (
+        nn.Module
+    )  # the model to validate, and to store as `best`, `last` and the kept epochs
     optimizer: Optimizer
     schedule: Schedule
     augmentation: Augmentation | None

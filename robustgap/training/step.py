@@ -15,7 +15,7 @@ from robustgap.training.parts import create_parts
 
 
 class AutocastModel(nn.Module):
-    """The network as a method gets it. Its logits are float32, whatever the precision."""
+    """The `model` that a training method receives. Its logits are float32 in every precision."""
 
     def __init__(self, net: nn.Module, precision: str) -> None:
         super().__init__()
@@ -25,7 +25,7 @@ class AutocastModel(nn.Module):
                 return net(x).float()
 
         self.net = net
-        self.call: Network = call  # compiling replaces it
+        self.call: Network = call  # replaced by its compiled version
 
     def forward(self, x: Tensor) -> Tensor:
         return self.call(x)
@@ -38,9 +38,9 @@ class Step:
         self.parts = create_parts(recipe, model)
         self.frozen = make_attack_model(model, example, precision)
         self.trained = AutocastModel(model, precision)
-        self.attacked: Network = self.frozen  # compiling replaces it
-        self.replay: Callable[[Tensor, Tensor], Tensor] | None = None  # `backward`, as recorded
-        # Refreshing the frozen copy would be wasted on an attack that does not use it.
+        self.attacked: Network = self.frozen  # replaced by its compiled version
+        self.replay: Callable[[Tensor, Tensor], Tensor] | None = None  # `backward` as a CUDA graph
+        # One-step TRADES attacks the model itself, so the frozen copy then needs no refreshing.
         trades = self.method.func is methods.trades
         self.uses_copy = not (trades and recipe.attack and methods.kl_needs_float32(recipe.attack))
 
@@ -50,7 +50,7 @@ class Step:
         return loss
 
     def backward(self, x: Tensor, y: Tensor) -> Tensor:
-        """Attack, and leave the gradient to descend in `.grad`."""
+        """Run the attack, put the weight gradients in `.grad`, and return the loss."""
         attacker = None
         if self.recipe.attack:
             if self.uses_copy:

@@ -1,4 +1,4 @@
-"""The history as TensorBoard scalars, in the run's folder."""
+"""Writing the history as TensorBoard scalars, in the run's folder."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -6,13 +6,13 @@ from contextlib import contextmanager
 
 from robustgap.store.run import History, Run
 
+RowLogger = Callable[[dict[str, float]], None]
+
 
 @contextmanager
-def scalar_logger(
-    run: Run, so_far: History, wanted: bool
-) -> Iterator[Callable[[dict[str, float]], None]]:
-    """Yield a function that logs a row. Earlier events give way to the history as stored."""
-    if not wanted:
+def scalar_logger(run: Run, history: History, enabled: bool) -> Iterator[RowLogger]:
+    """Yield a function that logs a row. Old events are replaced by the stored history."""
+    if not enabled:
         yield lambda row: None
         return
     from torch.utils.tensorboard import SummaryWriter
@@ -28,6 +28,6 @@ def scalar_logger(
                     writer.add_scalar(name, value, row["epoch"])
             writer.flush()
 
-        for row in so_far:
+        for row in history:
             log(row)
         yield log

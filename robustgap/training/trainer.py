@@ -1,9 +1,10 @@
-"""The training loop. Stopped at any moment, it goes on from its last whole epoch."""
+"""The training loop. It can be stopped at any time, and resumes from the last complete epoch."""
 
 import logging
 import math
 import time
 from collections.abc import Callable
+from contextlib import closing
 from typing import Any
 
 import torch
@@ -23,8 +24,8 @@ from robustgap.training.factory import create_model
 from robustgap.training.step import Step
 from robustgap.training.tensorboard import scalar_logger
 
+# Called with the history's new row after each epoch. If it raises, that epoch is still stored.
 OnEpoch = Callable[[dict[str, float]], None]
-"""Gets each row of the history after its epoch. If it raises, that epoch is stored first."""
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +34,7 @@ log = logging.getLogger(__name__)
 def train(
     run: Run, recipe: Recipe, labels: Labels, data: Data, runtime: Runtime, on_epoch: OnEpoch
 ) -> Result:
-    """Train or resume. The caller holds the run's lock."""
+    """Train or resume. The caller must hold the run's lock."""
     device = data.train.device
     model = create_model(recipe, data)
     record = run.record() or _new_record(recipe, labels, data, model)
@@ -47,7 +48,7 @@ def train(
     start = {"epoch": len(history), "device": devices.describe(device), **provenance()}
     start["frozen_copy"] = isinstance(step.frozen, FrozenCopy)
     if precision == "bf16" and not devices.has_bfloat16(device):
-        log.warning("This run is in bfloat16, which this device only emulates: it will be slow.")
+        log.warning("This run is in bfloat16, which this device only emulates. It will be slow.")
     start["mode"] = mode_for(recipe, precision, data, runtime)
     if start["mode"] != "eager":
         batch = next(epoch_batches(data.train, data.extra, recipe, 0, parts.augmentation))
@@ -55,7 +56,7 @@ def train(
     record["starts"].append(start)
     run.save_record(record)
 
-    with scalar_logger(run, history, runtime.tensorboard) as to_board, checkpoints:
+    with scalar_logger(run, history, runtime.tensorboard) as log_row, closing(checkpoints):
         for epoch in range(len(history) + 1, recipe.epochs + 1):
             began = time.perf_counter()
             lr, loss = _train_epoch(step, recipe, data, epoch)
@@ -67,16 +68,16 @@ def train(
             row |= {"train_seconds": train_seconds, "seconds": time.perf_counter() - began}
             history.append(row)
             checkpoints.add(history)
-            to_board(row)
+            log_row(row)
             on_epoch(row)
 
     done = len(history) == recipe.epochs
-    judged = metrics.judged_labels(data, recipe, runtime)
+    flag_labels = metrics.labels_for_flags(data, recipe, runtime)
     result = Result(
         status="done" if done else "diverged",
         epochs=len(history),
         best_epoch=metrics.best_epoch(history),
-        flags=metrics.flags(history, judged, bool(recipe.attack)) if done else (),
+        flags=metrics.flags(history, flag_labels, bool(recipe.attack)) if done else (),
         train_seconds=sum(row["train_seconds"] for row in history),
         seconds=sum(row["seconds"] for row in history),
     )
@@ -90,17 +91,16 @@ def _train_epoch(step: Step, recipe: Recipe, data: Data, epoch: int) -> tuple[fl
     torch.manual_seed(derive_seed(recipe.seed, "epoch", epoch))  # for attacks and dropout
     batches = epoch_batches(data.train, data.extra, recipe, epoch, step.parts.augmentation)
     total, images, rates = torch.zeros((), device=data.train.device), 0, []
+    steps = batches_per_epoch(data.train, recipe)
     for number, (x, y) in enumerate(batches):
-        rates.append(
-            step.parts.schedule(epoch - 1 + number / batches_per_epoch(data.train, recipe))
-        )
+        rates.append(step.parts.schedule(epoch - 1 + number / steps))
         total.add_(step(x, y, rates[-1]), alpha=len(y))
         images += len(y)
     return rates[0], total.item() / images  # the epoch's only wait for the device
 
 
 def _finite(model: nn.Module) -> bool:
-    # The epoch's last update comes after its last loss.
+    # A finite loss is not enough, because the epoch's last update comes after its last loss.
     return bool(torch.stack([t.isfinite().all() for t in model.state_dict().values()]).all())
 
 

@@ -1,4 +1,4 @@
-"""Launches, waits and host memory. The networks are narrow, which changes no count."""
+"""Counts of kernel launches and syncs, and host memory. A network's width changes no count."""
 
 import subprocess
 import sys
@@ -65,7 +65,7 @@ def test_the_waits_of_a_flatness_measure_on_one_batch(counts, name, most):
 
 
 def test_w_grad_norm_waits_once_a_batch(counts, monkeypatch):
-    monkeypatch.setattr(gradients, "TOGETHER_UP_TO", 0)
+    monkeypatch.setattr(gradients, "VMAP_MAX_PARAMETERS", 0)
     assert waits(counts, "w_grad_norm", 12) == waits(counts, "w_grad_norm", 3)
 
 
@@ -86,10 +86,10 @@ x, measures = torch.rand(2, 3, 4, 4), built_in_measures("kim2023")
 model = models.wide_resnet(34, 10).eval()
 images, before = Images(x, model(x).argmax(1)), memory("VmRSS")
 probe = Probe(model, images, images, Attack.of(8 / 255, 1), init=model.state_dict())
-quicker = {"pacbayes_mag_flat": {"lowest": 1e-5, "highest": 2e-5}, "average_flat": {"draws": 1}}
+cheaper = {"pacbayes_mag_flat": {"lowest": 1e-5, "highest": 2e-5}, "average_flat": {"draws": 1}}
 chosen = {
-    name: dataclasses.replace(measures[name], params=measures[name].params | quicker.get(name, {}))
-    for name in ("average_ce_pgd", "path_norm", *quicker, "estimated_inv_sharpness", "w_grad_norm")
+    name: dataclasses.replace(measures[name], params=measures[name].params | cheaper.get(name, {}))
+    for name in ("average_ce_pgd", "path_norm", *cheaper, "estimated_inv_sharpness", "w_grad_norm")
 }
 assert not any(isinstance(result, Exception) for _, result in compute(probe, chosen))
 print(memory("VmHWM") - before)

@@ -61,7 +61,7 @@ def probe_of(model, train, test=None, eps=0.1, examples=32, few=16, seed=0, **op
 
 
 def columns(probe, name, **params):
-    """One measure's columns, with the settings of conf/measures/ but for `params`."""
+    """One measure's columns, with `params` overriding the settings in conf/measures/."""
     measure = Component(KNOWN[name].target, KNOWN[name].params | params)
     ((_, result),) = compute(probe, {name: measure})
     if isinstance(result, Exception):

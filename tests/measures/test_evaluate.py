@@ -159,7 +159,7 @@ def test_autoattack_reaches_the_exact_robust_error_of_a_linear_model():
     assert (result["test_autoattack_error"], result["gap_autoattack"]) == approx((100, 100 - exact))
 
 
-def test_autoattack_says_what_it_lacks(monkeypatch):
+def test_autoattack_says_what_it_needs(monkeypatch):
     model, data = linear(torch.eye(2)), (torch.rand(2, 1, 1, 2), torch.tensor([0, 1]))
     result = robustgap.evaluate(model, data, data, measures=["gap_autoattack"])
     assert "needs 10 classes" in result.reasons["gap_autoattack"]
@@ -174,12 +174,12 @@ def test_autoattack_says_what_it_lacks(monkeypatch):
         (lambda x, y: {"eps": 8}, "8/255"),
         (lambda x, y: {"measures": ["path_nrm"]}, "Did you mean 'path_norm'"),
         (lambda x, y: {"settings": {"average_flat": {"roh": 1}}}, "Did you mean 'rho'"),
-        (lambda x, y: {"settings": {"local_dispersion": {}}}, "not among the measures"),
+        (lambda x, y: {"settings": {"local_dispersion": {}}}, "not in measures"),
         (lambda x, y: {"train": ((x - 0.3) / 0.2, y)}, "not normalised"),
         (lambda x, y: {"train": (x, y[:-1])}, "48 images but 47 labels"),
         (lambda x, y: {"train": (x[:0], y[:0])}, "holds no images"),
         (lambda x, y: {"train": x}, "train is a Tensor"),
-        (lambda x, y: {"train": (x[..., :6], y)}, "Match them"),
+        (lambda x, y: {"train": (x[..., :6], y)}, "Resize them"),
         (lambda x, y: {"test": (x, y + 1)}, "only 10 logits"),
         (lambda x, y: {"model": nn.Conv2d(1, 10, 8)}, "one row of two or more logits"),
         (lambda x, y: {"model": nn.Conv2d(3, 10, 8)}, "fails on images of shape"),

@@ -77,7 +77,7 @@ def test_the_public_mnist_checkpoint_gives_the_reference_accuracies(test_data, t
 
 @pytest.fixture
 def folder(tmp_path):
-    """Images, and a model before and after two spells of training on normalised input."""
+    """Images, and a model before and after two rounds of training on normalised input."""
     x, y = digits()
     np.savez(tmp_path / "data.npz", x_train=x[:96], y_train=y[:96], x_test=x[-80:], y_test=y[-80:])
     torch.manual_seed(0)
@@ -162,7 +162,7 @@ def test_settings_that_would_be_ignored_are_refused(args, message, tmp_path):
     assert message in refused("measure", *args, cwd=tmp_path)
 
 
-def test_robustbench_says_what_it_lacks(tmp_path, monkeypatch):
+def test_robustbench_says_what_it_needs(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "robustbench", None)
     with pytest.raises(Refusal, match="cifar10 or cifar100"):
         zoo.load("Standard", (1, 8, 8), 10, "linf", tmp_path)

@@ -1,4 +1,4 @@
-"""Each measure against a slow, direct reading of its formula, on a trained network.
+"""Each measure compared with a slow, direct implementation of its formula, on a trained network.
 
 These take the examples and the random numbers from the probe, and nothing else.
 """
@@ -133,9 +133,9 @@ def test_smoothness(probe):
 
 
 @both
-@pytest.mark.parametrize("together_up_to", [0, 10**6])
-def test_gradient_norms(probe, network, suffix, together_up_to, monkeypatch):
-    monkeypatch.setattr(gradients, "TOGETHER_UP_TO", together_up_to)
+@pytest.mark.parametrize("vmap_limit", [0, 10**6])
+def test_gradient_norms(probe, network, suffix, vmap_limit, monkeypatch):
+    monkeypatch.setattr(gradients, "VMAP_MAX_PARAMETERS", vmap_limit)
     model, of_x, of_w = copy.deepcopy(network[0]).double(), [], []
     for x, y in zip(*examples(probe, suffix), strict=True):
         x = x[None].double().requires_grad_()

@@ -1,4 +1,4 @@
-"""Hold the gradients of a training step against float64 in the default layout."""
+"""Compare the gradients of a training step with float64 in the default layout."""
 
 import copy
 from pathlib import Path

@@ -77,10 +77,10 @@ def test_only_weights_known_to_be_unused_are_passed_over(model, tmp_path):
     state, path = model.state_dict(), tmp_path / "m.pt"
     torch.save(state | prefixed(model.block1.state_dict(), "sub_block1."), path)
     loaded(path, model)
-    lacking = {key: t for key, t in state.items() if key != "block2.layer.0.conv1.weight"}
+    incomplete = {key: t for key, t in state.items() if key != "block2.layer.0.conv1.weight"}
     for other, message in [
-        (lacking, r"lacks block2.layer.0.conv1.weight\."),
-        (new(16).state_dict(), "has block1.layer.1.* which the model lacks"),
+        (incomplete, r"is missing block2.layer.0.conv1.weight\."),
+        (new(16).state_dict(), "has block1.layer.1.* but the model does not"),
         (state | {"fc.bias": torch.ones(100)}, r"fc.bias of shape \(100,\)"),
     ]:
         torch.save(other, path)

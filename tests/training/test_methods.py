@@ -1,4 +1,4 @@
-"""Each method, AWP and the optimizers against the formulas, written plainly."""
+"""Each method, AWP and the optimizers compared with plain implementations of the formulas."""
 
 import copy
 import dataclasses
