@@ -24,16 +24,16 @@ lr_decay: 0.1 # the factor by which it drops
 seed: 0 # for the initial weights, the batches and the attacks
 precision: auto # auto, fp32 or bf16
 select_on: val # the images that choose the best epoch: val or test
-keep_epochs: null # further epochs to store: a list, or N for epoch 0 and every Nth
+keep_epochs: null # more epochs whose weights are stored: a list, or N for epoch 0 and every Nth
 dataset:
   name: ??? # set by dataset=OPTION
   path: null # the file or folder, for npz, folder and reduced_imagenet
   train_size: null # null means all training images that are not used for validation
   val_size: null # null means a tenth of the training images, and at most 1,024
   test_size: null # null means all test images
-  limit: null # caps the training and test sizes that are null
+  limit: null # an upper limit for train_size and test_size, where they are null
   split_seed: 0
-  mean: null # one value per channel; null means that of the training split
+  mean: null # one value per channel; null means that it is computed from the training split
   std: null
 extra_data:
   name: null # set by extra_data=OPTION
@@ -42,7 +42,7 @@ extra_data:
 
 probe: # how models are measured
   examples: 5000 # the number of training images that the measures use
-  few_examples: 1000 # the number that the costly measures use
+  few_examples: 1000 # the number of images that the expensive measures use
   seed: 0
   eps: null # the radius of the evaluation attack; null means the run's eps
   steps: 10

@@ -1,4 +1,4 @@
-# It takes a study's settings too, so that one list of overrides serves both commands.
+# `prepare` accepts the settings of `study`, so that the same overrides work for both.
 defaults:
   - study
   - _self_

@@ -10,7 +10,7 @@ __all__ = ["evaluate"]
 
 
 def __getattr__(name: str) -> Any:
-    # Lazy, so that status, analyze and --help start without torch.
+    # The import is lazy, so that status, analyze and --help start without torch.
     if name == "evaluate":
         from robustgap.measures.evaluation import evaluate
 

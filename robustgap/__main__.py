@@ -1,10 +1,10 @@
 """robustgap COMMAND [KEY=VALUE ...]
 
   train      train or resume one run, or several with -m
-  measure    take the measures that a run or a checkpoint lacks
+  measure    compute the missing measures of a run or a checkpoint
   study      train, measure and report on a whole grid
-  status     what is done, running, queued or failed, and why
-  analyze    tables, figures and a report, from a study or any table
+  status     show what is done, running, queued or failed, and why
+  analyze    write tables, figures and a report, from a study or any table
   prepare    download or unpack data, and verify it
   calibrate  check a device, find its fastest settings, and time a study on it
 

@@ -24,7 +24,7 @@ def analyze(config: Config) -> None:
     out, analysis = parse_runtime(settings).out, parse_analysis(settings)
     sources = sum(source is not None for source in (settings["table"], config.choices["study"]))
     if sources > 1 or (not sources and settings["name"] is None):
-        raise Refusal("Give one of study=NAME, name=NAME of a study that has run, and table=FILE.")
+        raise Refusal("Give one of study=NAME, table=FILE, or name=NAME for a study that has run.")
     if settings["table"] is None:
         from robustgap.report import write_study_report
 

@@ -1,4 +1,4 @@
-"""What the commands share: `--help`, and errors that are a message instead of a traceback."""
+"""What the commands share: printing `--help`, and showing errors without a traceback."""
 
 import errno
 import logging
@@ -51,9 +51,7 @@ def study_plan(config: Config) -> Plan:
     changes = config.overrides_of(grid.PLAN_KEYS)
     if config.choices["study"] is None:
         if changes:
-            raise Refusal(
-                f"name={name} without study= means that study as it ran. Remove {changes[0]}."
-            )
+            raise Refusal(f"name={name} without study= uses the stored plan. Remove {changes[0]}.")
         return require_plan(out, name)
     stored = None if changes else load_plan(out, name) or load_plan(out, config.choices["study"])
     return stored or grid.expand(config)

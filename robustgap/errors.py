@@ -8,15 +8,13 @@ class Refusal(ValueError):
     """Input that cannot be used. The message names the cause and the remedy."""
 
 
-def suggest(word: str, known: Iterable[str]) -> str:
-    """A sentence that offers the closest of `known`, or else lists them."""
-    by_lower = {name.lower(): name for name in known}
-    close = get_close_matches(word.lower(), by_lower, n=1)
-    if close:
+def suggest(word: str, options: Iterable[str]) -> str:
+    """A sentence that suggests the option closest to `word`, or else lists all options."""
+    by_lower = {name.lower(): name for name in options}
+    if close := get_close_matches(word.lower(), by_lower, n=1):
         return f"Did you mean '{by_lower[close[0]]}'?"
-    return (
-        f"Choose from: {', '.join(sorted(by_lower.values()))}." if by_lower else "There are none."
-    )
+    names = ", ".join(sorted(by_lower.values()))
+    return f"Choose from: {names}." if by_lower else "There are none."
 
 
 def first_line(error: object) -> str:
@@ -24,6 +22,6 @@ def first_line(error: object) -> str:
 
 
 def one_line(error: BaseException) -> str:
-    """An error's cause, short enough to list and to group by."""
+    """An error in one line, so that failed runs can be listed and grouped by their cause."""
     first = first_line(error)
     return first if isinstance(error, Refusal) else f"{type(error).__name__}: {first}"

@@ -1,4 +1,4 @@
-"""Counts, lists, sizes and times in sentences."""
+"""Format counts, lists, sizes and durations for messages."""
 
 from collections.abc import Iterable
 
@@ -8,7 +8,7 @@ def plural(number: int, noun: str) -> str:
 
 
 def join_words(words: Iterable[str], most: int = 8) -> str:
-    """'a, b and c', cut short after `most`."""
+    """Join words as 'a, b and c'. Words after the first `most` are only counted."""
     words = list(words)
     if len(words) > most:
         words = [*words[:most], f"{len(words) - most:,} more"]
@@ -16,7 +16,6 @@ def join_words(words: Iterable[str], most: int = 8) -> str:
 
 
 def format_bytes(count: float) -> str:
-    """Of bytes."""
     size, unit = (1e12, "TB") if count >= 1e12 else (1e9, "GB") if count >= 1e9 else (1e6, "MB")
     return f"{count / size:,.{1 if count < 10 * size else 0}f} {unit}"
 

@@ -32,7 +32,7 @@ def measure(config: Config) -> None:
     if len(given) > 1:
         raise Refusal(f"{' and '.join(given)} each name what to measure. Give one of them.")
     if config.raw["init"] and given != ["checkpoint"]:
-        raise Refusal("init=FILE goes with checkpoint=FILE only. A run keeps its initial weights.")
+        raise Refusal("init=FILE goes with checkpoint=FILE only. A run stores its initial weights.")
     if given and given != ["run"]:
         _measure_external(config)
     else:

@@ -3,7 +3,7 @@
 robustgap prepare dataset=cifar10
 robustgap prepare dataset=cifar10 extra_data=carmon extra_data.path=ti_500K_pseudo_labeled.pickle
 robustgap prepare dataset=reduced_imagenet dataset.path=/data/imagenet
-robustgap prepare study=kim2023                         all that a study needs
+robustgap prepare study=kim2023                         all data that a study needs
 """
 
 from robustgap import cli
@@ -20,9 +20,10 @@ def prepare(config: Config) -> None:
     if config.choices["study"]:
         recipes = (task.recipe for task in grid.expand(config).tasks)
         sources = list(dict.fromkeys((recipe.dataset, recipe.extra_data) for recipe in recipes))
-    covered = {dataset for dataset, extra in sources if extra}  # prepared along with their extra
+    # Preparing extra data also prepares its data set.
+    with_extra = {dataset for dataset, extra in sources if extra}
     for dataset, extra in sources:
-        if extra or dataset not in covered:
+        if extra or dataset not in with_extra:
             lines = prepare_data(dataset, extra, parse_runtime(settings).data_dir)
             print("\n".join(lines), flush=True)
 

@@ -6,7 +6,7 @@ robustgap train -m method=at,trades,mart dataset=digits three runs
 robustgap train dataset=npz dataset.path=my.npz model=tiny_cnn eps=4/255 epochs=20
 """
 
-import dataclasses
+from dataclasses import replace
 
 from robustgap import cli
 from robustgap.config import ERRORS, Task, describe, grid
@@ -22,10 +22,8 @@ KEYS = (*grid.RECIPE_KEYS, "probe", *RUNTIME_KEYS)
 
 def checked_task(config: Config) -> Task:
     task = grid.single_task(config)
-    only_errors = dataclasses.replace(
-        task.measuring, measures={ERRORS: task.measuring.measures[ERRORS]}
-    )
-    task = dataclasses.replace(task, measuring=only_errors)
+    only_errors = {ERRORS: task.measuring.measures[ERRORS]}
+    task = replace(task, measuring=replace(task.measuring, measures=only_errors))
     runtime = parse_runtime(config.settings)
     if undamaged_status(Run.at(runtime.out, task.id), task).stage:
         preflight.check([task], runtime)

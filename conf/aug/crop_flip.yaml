@@ -1,3 +1,3 @@
-# Per image: zero padding, a random crop back to size, and a horizontal flip.
+# Each image is padded with zeros, randomly cropped to its original size, and randomly flipped.
 padding: 4
 flip: true

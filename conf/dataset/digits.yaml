@@ -1,5 +1,5 @@
 # @package _global_
-# The 1,797 handwritten 8x8 digits that come with scikit-learn: no download.
+# The 1,797 handwritten 8x8 digits that come with scikit-learn. They need no download.
 defaults:
   - override /model: tiny_cnn
   - override /aug: shift

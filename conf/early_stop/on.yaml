@@ -1,2 +1,2 @@
-# The epoch with the highest PGD-10 accuracy on the validation split.
+# Uses the epoch with the highest PGD-10 accuracy on the validation split.
 checkpoint: best

@@ -1,4 +1,4 @@
-# Eight cheap measures, set as in kim2023.yaml so that the two share their results.
+# Eight cheap measures. Their settings match kim2023.yaml, so that both share stored results.
 average_ce:
   _target_: robustgap.measures.average_ce
 average_ce_pgd:

@@ -1,4 +1,4 @@
-# Many draws on fewer examples, so that each example's own value is precise: for histograms.
+# For histograms: many draws on fewer examples, so that each example's value is precise.
 local_dispersion_sharp:
   _target_: robustgap.measures.local_dispersion
   sigma: 0.01

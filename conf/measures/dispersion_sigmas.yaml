@@ -1,4 +1,4 @@
-# With `dispersion`, the three noise levels of Tian and Mao.
+# Together with `dispersion`, these are the three noise levels of Tian and Mao.
 local_dispersion_0_005:
   _target_: robustgap.measures.local_dispersion
   sigma: 0.005

@@ -1,3 +1,3 @@
-# The errors and the gap alone. They are taken with every other choice too.
+# Only the errors and the gap. Every other choice of measures computes them too.
 errors:
   _target_: robustgap.measures.errors

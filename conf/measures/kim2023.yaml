@@ -36,7 +36,7 @@ prob_margin_pgd:
   squash: softmax
 boundary_thickness:
   _target_: robustgap.measures.boundary_thickness
-  eps: 1.0  # of the L2 attack that crosses the boundary
+  eps: 1.0  # the radius of the L2 attack that crosses the boundary
   steps: 10
   step_size: 0.2
   low: 0.0
@@ -87,7 +87,7 @@ pacbayes_mag_flat_pgd:
 estimated_sharpness:
   _target_: robustgap.measures.estimated_sharpness
   rho: 0.1
-  batch_size: 128  # examples that share one ascent step
+  batch_size: 128  # the number of examples that share one ascent step
 estimated_sharpness_pgd:
   _target_: robustgap.measures.estimated_sharpness
   pgd: true

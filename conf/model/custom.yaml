@@ -1,2 +1,2 @@
-# Chosen for you by `model._target_=my.factory`. Add its settings with `+model.NAME=VALUE`.
+# `model._target_=my.factory` selects this automatically. Add its settings with `+model.NAME=VALUE`.
 _target_: ???

@@ -1,5 +1,5 @@
 # @package _global_
-# The whole factorial of Kim et al. on 1,024 CIFAR-10 images: 672 trainings and 1,344 models.
+# The full grid of Kim et al. on 1,024 CIFAR-10 images: 672 trainings and 1,344 models.
 # It also runs on a file of such images: dataset=npz dataset.path=FILE.
 defaults:
   - override /measures: [kim2023, dispersion]
@@ -16,7 +16,7 @@ grid:
 dataset:
   train_size: 1024
   val_size: 128
-  limit: 1000 # of the test images
+  limit: 1000 # the number of test images
 model:
   depth: 4
 epochs: 30

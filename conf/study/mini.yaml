@@ -1,5 +1,5 @@
 # @package _global_
-# The whole factorial of Kim et al. at a laptop's scale: 672 trainings and 1,344 models.
+# The full grid of Kim et al., small enough for a laptop: 672 trainings and 1,344 models.
 defaults:
   - override /dataset: digits
   - override /measures: [kim2023, dispersion]

@@ -13,8 +13,8 @@ dataset:
 epochs: 200
 keep_epochs: 20
 probe:
-  few_examples: 10000 # the dispersion's test images
-induced: # standard training without augmentation; all else is the trajectory's
+  few_examples: 10000 # the number of test images for the dispersion
+induced: # standard training without augmentation; other settings are the trajectory's
   epochs: 100
   lr: 0.1
   milestones: [0.6, 0.8]

@@ -1,5 +1,5 @@
 # @package _global_
-# Induced distributions on Reduced ImageNet, whose attack comes with the dataset.
+# Induced distributions on Reduced ImageNet. The attack is set in the data set's YAML file.
 defaults:
   - tian_cifar10
   - _self_

@@ -1,5 +1,5 @@
 # @package _global_
-# Induced distributions at a size for a CPU, on any dataset.
+# Induced distributions on any data set, small enough for a CPU.
 defaults:
   - tian_cifar10
   - _self_

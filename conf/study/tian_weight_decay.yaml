@@ -1,5 +1,5 @@
 # @package _global_
-# Figure 4 of Tian and Mao. The paper does not give its three values.
+# Figure 4 of Tian and Mao. The paper does not give its three values of weight decay.
 defaults:
   - tian_cifar10
   - _self_

@@ -6,14 +6,8 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from robustgap.config.schema import (
-    ANY_CASE,
-    FiniteFloat,
-    NonNegativeInt,
-    PositiveInt,
-    TwoOrMore,
-    parse,
-)
+from robustgap.config import schema
+from robustgap.config.schema import ANY_CASE, FiniteFloat, NonNegativeInt, PositiveInt, parse
 from robustgap.errors import Refusal
 
 
@@ -44,7 +38,7 @@ class AnalysisSettings:
     control: Text | None = "train_robust_error"
 
     bootstrap: NonNegativeInt = 1000
-    folds: TwoOrMore = 5
+    folds: schema.TwoOrMore = 5
     max_selected: PositiveInt = 4
     analysis_seed: NonNegativeInt = 0
 
@@ -52,7 +46,7 @@ class AnalysisSettings:
     color_by: Text | None = None
 
     def __post_init__(self) -> None:
-        # Checked here, because users also make these settings in Python.
+        # The check is here because users also create these settings directly in Python.
         for key in fields(self):
             object.__setattr__(self, key.name, parse(key.type, getattr(self, key.name), key.name))
         if 0 < self.bootstrap < 100:

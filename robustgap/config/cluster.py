@@ -10,25 +10,17 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from robustgap.config import schema
 from robustgap.config.conf_files import group_options
-from robustgap.config.schema import (
-    ANY_CASE,
-    Flag,
-    PositiveInt,
-    Settings,
-    check_group,
-    field_names,
-    parse,
-    parse_fields,
-)
+from robustgap.config.schema import Flag, PositiveInt, Settings, field_names, parse, parse_fields
 from robustgap.errors import Refusal
 
-WORDS = ("gres", "partition", "account", "qos", "constraint", "mem")
+WORDS = ("gres", "partition", "account", "qos", "constraint", "mem")  # passed to sbatch unchanged
 REQUEST_KEYS = (*WORDS, "time", "cpus", "flags", "setup", "runs_per_gpu")
 # robustgap sets these itself, to find its jobs, to order them and to warn them of the time limit.
 OWN_FLAGS = ("array", "dependency", "job-name", "output", "error", "signal", "wait", "clusters")
 
-Backend = Annotated[Literal["local", "slurm"], ANY_CASE]
+Backend = Annotated[Literal["local", "slurm"], schema.ANY_CASE]
 RunsPerGpu = Annotated[PositiveInt, Field(le=64)]  # each run is a process
 
 
@@ -46,7 +38,7 @@ class Request:
     minutes: int | None
     cpus: int | None
     setup: tuple[str, ...]
-    runs_per_gpu: int = 1  # that the job keeps going at once
+    runs_per_gpu: int = 1  # the number of runs that the job works on at the same time
 
     @property
     def has_gpu(self) -> bool:
@@ -74,22 +66,22 @@ class Slurm:
 
 
 def parse_cluster(settings: Settings) -> Local | Slurm:
-    node = _known("cluster", settings["cluster"], None)
+    node = _group("cluster", settings["cluster"])
     if parse(Backend, node.get("backend"), "cluster.backend") == "local":
-        _known("cluster", node, ("backend", *field_names(Local)))
+        _group("cluster", node, ("backend", *field_names(Local)))
         return parse_fields(Local, node, "cluster.")
     node = {"runs_per_gpu": 1} | node  # a site file may be a full copy of release 0.1's default
     keys = {*REQUEST_KEYS, "backend", "models", "measure", "report", *field_names(Slurm)[1:]}
-    if _known("cluster", node, keys).keys() < keys:
+    if _group("cluster", node, keys).keys() < keys:  # some keys are missing
         raise Refusal("A site file must build on the default one. Begin it with: defaults: [slurm]")
     device = str(settings["device"]).lower()
     if device.startswith("cuda:"):
         raise Refusal(f"device={device} cannot be used: SLURM picks the GPU. Give device=cuda.")
     models = group_options("model", map(Path, settings["import_paths"]))
-    _known("cluster.models", node["models"], models)
+    _group("cluster.models", node["models"], models)
     site = parse_fields(Slurm, node, "cluster.", requests=_requests(node, on_cpu=device == "cpu"))
     for (stage, _), request in site.requests.items():
-        # SLURM may warn up to a minute early, and the job needs some time to work in.
+        # SLURM may warn up to a minute early, and the job needs some time before that.
         if stage != "report" and (request.minutes or math.inf) * 60 <= site.warning_seconds + 60:
             raise Refusal(
                 f"A time limit of {request.minutes} min leaves no time before the warning. Raise "
@@ -100,30 +92,31 @@ def parse_cluster(settings: Settings) -> Local | Slurm:
 
 def _requests(node: Settings, on_cpu: bool) -> dict[tuple[str, str | None], Request]:
     stages = {
-        stage: _known(f"cluster.{stage}", node[stage], REQUEST_KEYS)
+        stage: _group(f"cluster.{stage}", node[stage], REQUEST_KEYS)
         for stage in ("measure", "report")
     }
     models: dict[str | None, Settings] = {None: {}}
-    for model, own in (node["models"] or {}).items():
-        models[model] = _known(f"cluster.models.{model}", own, REQUEST_KEYS)
+    for model, changes in (node["models"] or {}).items():
+        models[model] = _group(f"cluster.models.{model}", changes, REQUEST_KEYS)
     requests = {}
-    for model, own in models.items():
-        requests["train", model] = _request(node, own)
-        requests["measure", model] = _request(node, own, stages["measure"])
+    for model, changes in models.items():
+        requests["train", model] = _request(node, changes)
+        requests["measure", model] = _request(node, changes, stages["measure"])
     if on_cpu:
         requests = {key: request.without_gpu() for key, request in requests.items()}
-    # Some sites run nothing without a GPU, so the report may ask for one outright.
+    # Some sites run nothing without a GPU, so cluster.report.gres may ask for one.
     report = _request(node, {"constraint": None, "runs_per_gpu": 1}, stages["report"])
     requests["report", None] = report if stages["report"].get("gres") else report.without_gpu()
     return requests
 
 
 def _request(*layers: Settings) -> Request:
+    """Merge layers of settings, of which later ones win, into one job's request."""
     node: Settings = {}
     flags: Settings = {}
     for layer in layers:
         node |= layer
-        for name, value in _known("cluster.flags", layer.get("flags"), None).items():
+        for name, value in _group("cluster.flags", layer.get("flags")).items():
             flags[_flag_name(name)] = value
     flags |= {key: node[key] for key in WORDS}
     setup = [node["setup"]] if isinstance(node["setup"], str) else node["setup"] or []
@@ -144,7 +137,9 @@ def _request(*layers: Settings) -> Request:
 def _flag_name(key: object) -> str:
     name = str(key).removeprefix("--").replace("_", "-")
     if not re.fullmatch(r"[a-z][a-z-]+", name):
-        raise Refusal(f"cluster.flags has '{key}'. Give an sbatch option's long name, as in nice.")
+        raise Refusal(
+            f"cluster.flags has '{key}'. Give an sbatch option's long name, such as nice."
+        )
     if name in OWN_FLAGS:
         raise Refusal(f"cluster.flags.{key} would break the chain of a study's jobs. Remove it.")
     if name in (*WORDS, "time", "cpus-per-task"):
@@ -179,5 +174,5 @@ def _asks_for_gpu(name: str, value: str | bool) -> bool:
     return name.startswith("gpus") or (name in ("gres", "tres-per-task") and "gpu" in str(value))
 
 
-def _known(key: str, node: Any, allowed: Collection[str] | None) -> Settings:
-    return check_group(key, {} if node is None else node, allowed)
+def _group(key: str, node: Any, allowed: Collection[str] | None = None) -> Settings:
+    return schema.check_group(key, {} if node is None else node, allowed)

@@ -20,15 +20,15 @@ def add_import_paths(folders: Iterable[object]) -> None:
 class Component:
     target: str
     params: dict[str, Any] = field(default_factory=dict)
-    revision: int | None = None  # raised by its author when the function's results change
+    revision: int | None = None  # its author increases this when the function's results change
 
     @property
     def built_in(self) -> bool:
         return self.target.startswith("robustgap.")
 
     def identity(self) -> dict[str, Any]:
-        # Built-ins go by public name, so that moving them changes no id. Other functions go by
-        # their whole path, so that two of one name never share a result.
+        # A built-in function is hashed by its name, so that moving it changes no id. Any other is
+        # hashed by its full path, so that two functions with the same name never share a result.
         name = self.target.rpartition(".")[2] if self.built_in else self.target
         return {"function": name, "params": self.params, "revision": self.revision}
 
@@ -44,7 +44,7 @@ class Component:
             ) from None
         accepted = inspect.signature(function).parameters
         if not any(p.kind is p.VAR_KEYWORD for p in accepted.values()):
-            known = [key for key in accepted if key not in supplied]
-            for key in self.params.keys() - set(known):
-                raise Refusal(f"{self.target} has no setting '{key}'. {suggest(key, known)}")
+            allowed = [key for key in accepted if key not in supplied]
+            for key in self.params.keys() - set(allowed):
+                raise Refusal(f"{self.target} has no setting '{key}'. {suggest(key, allowed)}")
         return partial(function, **self.params)

@@ -32,7 +32,7 @@ QUIET = "hydra/job_logging=none", "hydra/hydra_logging=none"
 
 @dataclass(frozen=True)
 class Config:
-    """What Hydra config, as plain data."""
+    """The configuration that Hydra composed, as plain data."""
 
     raw: Settings  # with interpolations not yet resolved
     choices: dict[str, Any]  # the option chosen for each group

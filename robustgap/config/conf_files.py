@@ -1,4 +1,4 @@
-"""The package's own YAML files. A wheel has conf/ inside the package, and a checkout beside it."""
+"""The package's own YAML files. conf/ is inside the package in a wheel, and beside it in git."""
 
 import re
 from collections.abc import Iterable
@@ -44,6 +44,5 @@ def documented_defaults(verb: str) -> dict[str, str]:
 
 def reads_path(dataset: str) -> bool:
     """Whether a data set is made from `dataset.path`. If so, its YAML file has that key."""
-    return (
-        dataset in group_options("dataset") and "path" in read_conf("dataset", dataset)["dataset"]
-    )
+    is_built_in = dataset in group_options("dataset")
+    return is_built_in and "path" in read_conf("dataset", dataset)["dataset"]

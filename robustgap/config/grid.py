@@ -1,25 +1,22 @@
-"""From a study's grid to its plan.
+"""Expand a study's grid into a plan.
 
 Composing each cell with Hydra would take minutes, so each group option is composed once and the
 cells are merged from those.
 """
 
-import dataclasses
 import itertools
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
-from robustgap.config import schema
+from robustgap.config import Cell, Labels, MeasureConfig, Plan, Recipe, Task
 from robustgap.config.compose import Config, compose, resolve
 from robustgap.config.conf_files import read_conf, reads_path
 from robustgap.config.induced_plan import add_induced_runs
-from robustgap.config.measure_config import MeasureConfig
 from robustgap.config.overrides import SWITCH
 from robustgap.config.parsing import parse_checkpoint, parse_measure_config, parse_recipe
-from robustgap.config.plan import Cell, Plan, Task
-from robustgap.config.recipe import Labels, Recipe
-from robustgap.config.schema import Settings
+from robustgap.config.schema import Settings, parse_fraction
 from robustgap.errors import Refusal, suggest
 
 GROUPS = ("dataset", "model", "method", "optimizer", "aug", "extra_data", "early_stop")
@@ -47,7 +44,7 @@ def single_task(config: Config) -> Task:
 def study_name(config: Config) -> str:
     name = config.raw["name"] or config.choices["study"]
     if name is None:
-        raise Refusal("Name a study, as in study=demo. `--help` lists them.")
+        raise Refusal("Name a study, such as study=demo. `--help` lists the studies.")
     return folder_name(name)
 
 
@@ -66,7 +63,7 @@ def expand(config: Config) -> Plan:
     for levels, choices, settings in _combinations(config, grid):
         recipe = parse_recipe(settings)
         checkpoint = parse_checkpoint(settings, recipe)
-        shown = {factor: schema.parse_fraction(levels[factor]) for factor in factors}
+        shown = {factor: parse_fraction(levels[factor]) for factor in factors}
         if recipe.attack is None:
             shown |= dict.fromkeys(shown.keys() & {"steps", "step_size"})
         if recipe.id not in tasks:
@@ -85,21 +82,20 @@ def expand(config: Config) -> Plan:
         else:
             cells[recipe.id, checkpoint] = Cell(recipe.id, checkpoint, shown)
             task = tasks[recipe.id]
-            tasks[recipe.id] = dataclasses.replace(
-                task, checkpoints=(*task.checkpoints, checkpoint)
-            )
+            tasks[recipe.id] = replace(task, checkpoints=(*task.checkpoints, checkpoint))
     settings = config.settings
     _check_paths(settings, [task.recipe for task in tasks.values()])
-    paper_grid = bool(settings["paper_grid"]) and not _departs(config, grid)
+    paper_grid = bool(settings["paper_grid"]) and not _differs_from_paper(config, grid)
     plan = Plan(name, factors, tuple(tasks.values()), tuple(cells.values()), paper_grid)
     return plan if settings["induced"] is None else add_induced_runs(plan, config)
 
 
-def _departs(config: Config, grid: dict[str, list[Any]]) -> bool:
-    """Whether the command line does more to the paper's grid than narrow it or add seeds."""
+def _differs_from_paper(config: Config, grid: dict[str, list[Any]]) -> bool:
+    """Whether the command line changes the paper's grid, beyond narrowing it or adding seeds."""
     paper = read_conf("study", "kim2023")["grid"]
     harmless = {*map(_key, grid), "seed", "precision", "extra_data.path", "measures", "probe.seed"}
-    if any(o.key not in harmless and o.root != "grid" for o in config.overrides_of(PLAN_KEYS)):
+    changed = {o.key.lstrip("~") for o in config.overrides_of(PLAN_KEYS) if o.root != "grid"}
+    if changed - harmless:
         return True
     return any(
         level not in paper.get(factor, ())
@@ -109,13 +105,13 @@ def _departs(config: Config, grid: dict[str, list[Any]]) -> bool:
 
 
 def _check_paths(settings: Settings, recipes: list[Recipe]) -> None:
-    """A path that no run reads would leave the user training on other data than they think."""
+    """Refuse a path that no run reads, or the user would unknowingly train on other data."""
     if settings["extra_data"]["path"] and not any(recipe.extra_data for recipe in recipes):
         raise Refusal("extra_data.path is given, but no extra data is chosen. Add extra_data=npz.")
     if settings["dataset"]["path"] and not any(reads_path(r.dataset.name) for r in recipes):
         raise Refusal(
             f"dataset={recipes[0].dataset.name} does not read dataset.path. Give dataset=npz or "
-            "dataset=folder for your own images, or data_dir for where named data is kept."
+            "dataset=folder for your own images, or data_dir for the folder of downloaded data."
         )
 
 
@@ -128,7 +124,7 @@ def _labels(choices: dict[str, Any], recipe: Recipe) -> Labels:
 
 
 def _grid(config: Config) -> dict[str, list[Any]]:
-    """Each factor's levels. A factor that the command line sets outright has that one level."""
+    """Each factor's levels. An override such as `steps=1` fixes that factor at one level."""
     grid = dict(_flatten(config.settings["grid"] or {}))
     for factor, levels in grid.items():
         if factor.partition(".")[0] not in RECIPE_KEYS:
@@ -159,9 +155,9 @@ def _combinations(
     """Each cell's levels, group choices and resolved settings."""
     # A dataset brings defaults for the other groups, so it is composed first.
     for dataset in grid.get("dataset", [config.choices["dataset"]]):
-        base = _choosing(config, "dataset", dataset)
+        base = _with_option(config, "dataset", dataset)
         changes = {
-            (group, option): _changes(base.raw, _choosing(base, group, option).raw)
+            (group, option): _changes(base.raw, _with_option(base, group, option).raw)
             for group in grid.keys() & GROUPS
             if group != "dataset"
             for option in grid[group]
@@ -173,14 +169,14 @@ def _combinations(
             for group in GROUPS:
                 raw |= changes.get((group, levels.get(group)), {})
             for factor in sorted(levels.keys() - GROUPS):
-                raw = _with(raw, _key(factor), levels[factor], factor)
+                raw = _with_value(raw, _key(factor), levels[factor], factor)
             yield levels, base.choices | levels, resolve(raw)
 
 
-def _choosing(config: Config, group: str, option: Any) -> Config:
+def _with_option(config: Config, group: str, option: Any) -> Config:
     if option == config.choices[group]:
         return config
-    overrides = [item for item in config.overrides if item.key != group]
+    overrides = [override for override in config.overrides if override.key != group]
     return compose(config.verb, [*overrides, f"{group}='{option}'"])
 
 
@@ -198,9 +194,9 @@ def _get(node: Any, key: str) -> Any:
     return node
 
 
-def _with(node: Any, key: str, value: Any, factor: str) -> Settings:
+def _with_value(node: Any, key: str, value: Any, factor: str) -> Settings:
     """A copy of `node` with one dotted key replaced."""
     first, _, rest = key.partition(".")
     if not isinstance(node, dict) or first not in node:
         raise Refusal(f"grid.{factor} names a setting that not every run of the study has.")
-    return node | {first: _with(node[first], rest, value, factor) if rest else value}
+    return node | {first: _with_value(node[first], rest, value, factor) if rest else value}

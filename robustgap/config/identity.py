@@ -37,24 +37,23 @@ def fingerprint(value: Any) -> str:
 
 
 def derive_seed(*parts: object) -> int:
-    """A seed for one purpose, such as `(seed, "epoch", 3)`, unrelated to those of all others."""
+    """An independent random seed for one purpose, such as `(seed, "epoch", 3)`."""
     return int(fingerprint(parts), 16)
 
 
 def content_digest(path: Path) -> str:
     """A digest of a file, or of a folder's visible files and their relative names."""
     if not path.exists():
-        raise Refusal(f"{path} is a link to nothing. Mend it or remove it.")
+        raise Refusal(f"{path} is a broken link. Fix it or remove it.")
     if path.is_file():
         stat = path.stat()
         return _file_digest(path.resolve(), stat.st_mtime_ns, stat.st_size)
-    return fingerprint(
-        [(file.relative_to(path).as_posix(), content_digest(file)) for file in visible_files(path)]
-    )
+    names = {file: file.relative_to(path).as_posix() for file in visible_files(path)}
+    return fingerprint([(name, content_digest(file)) for file, name in names.items()])
 
 
 def visible_files(folder: Path) -> list[Path]:
-    """The files below a folder, sorted, through links, without dot files and dot folders."""
+    """The files below a folder, sorted. Links are followed, and hidden entries are skipped."""
     files = []
     for entry in sorted(folder.iterdir(), key=lambda entry: entry.name):
         if not entry.name.startswith("."):

@@ -1,7 +1,7 @@
 """A study of induced distributions (Tian and Mao), planned as ordinary runs.
 
-Each run of the grid is a trajectory that keeps epochs. Each kept epoch gets a standard run on the
-data as attacked there, and each trajectory gets a control: the same standard run on clean data.
+Each run of the grid is a trajectory, which keeps some of its epochs. For each kept epoch, a
+standard run trains on that epoch's adversarial examples. A control run trains on the clean data.
 """
 
 from dataclasses import dataclass, replace
@@ -27,9 +27,11 @@ class _InducedTraining:
 
 
 def add_induced_runs(grid: Plan, config: Config) -> Plan:
-    """A cell's `role` level is trajectory, ide or control."""
+    """Add the induced and control runs. Each cell gets a `role`: trajectory, ide or control."""
     if "early_stop" in grid.factors:
-        raise Refusal("early_stop is no factor here, since this study looks at kept epochs.")
+        raise Refusal(
+            "This study measures kept epochs, so early_stop cannot be one of its factors."
+        )
     for key in filter(config.given, ("probe.eps", "probe.steps", "probe.step_size")):
         raise Refusal(f"{key} cannot apply: this study evaluates with each run's training attack.")
     settings = config.settings
@@ -37,37 +39,30 @@ def add_induced_runs(grid: Plan, config: Config) -> Plan:
     for task, cell in zip(grid.tasks, grid.cells, strict=True):
         epochs = task.recipe.keep_epochs
         if not epochs:
-            raise Refusal("Induced data is made at kept epochs. Give some, as in keep_epochs=20.")
-        # The gap is under the attack that induces the data.
-        attack = task.recipe.attack or task.measuring.attack
-        parent_measuring = replace(task.measuring, attack=attack)
-        parents.append(
-            replace(
-                task, checkpoints=tuple(map(epoch_checkpoint, epochs)), measuring=parent_measuring
-            )
-        )
+            raise Refusal("Induced data is made at kept epochs. Set them, as in keep_epochs=20.")
+        # The gap is measured with the attack that induces the data.
+        measuring = replace(task.measuring, attack=task.recipe.attack or task.measuring.attack)
+        checkpoints = tuple(map(epoch_checkpoint, epochs))
+        parents.append(replace(task, checkpoints=checkpoints, measuring=measuring))
         control = _control(task.recipe, settings)
         for epoch in (None, *epochs):
             role = "control" if epoch is None else "ide"
             recipe = control if epoch is None else replace(control, induced=Induced(task.id, epoch))
             levels = cell.levels | {"epoch": epoch}
             if epoch is not None:
-                cells.append(
-                    Cell(task.id, epoch_checkpoint(epoch), levels | {"role": "trajectory"})
-                )
+                checkpoint = epoch_checkpoint(epoch)
+                cells.append(Cell(task.id, checkpoint, levels | {"role": "trajectory"}))
             if recipe.id not in others:  # trajectories may share a control
                 labels = {key: task.labels[key] for key in ("dataset", "model", "seed")}
-                labels |= {"role": role, "parent": task.id if recipe.induced else None}
-                others[recipe.id] = Task(
-                    recipe, labels | {"epoch": epoch}, ("last",), clean_measures()
-                )
+                labels |= {"role": role, "parent": recipe.induced and task.id, "epoch": epoch}
+                others[recipe.id] = Task(recipe, labels, ("last",), clean_measures())
                 cells.append(Cell(recipe.id, "last", levels | {"role": role}))
     return replace(grid, tasks=(*parents, *others.values()), cells=tuple(cells))
 
 
 @cache
 def clean_measures() -> MeasureConfig:
-    """Only clean errors: the data is attacked already."""
+    """Only the clean errors are measured, because induced data is already attacked."""
     return MeasureConfig(built_in_measures("clean_errors"), NO_ATTACK)
 
 

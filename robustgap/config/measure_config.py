@@ -1,4 +1,4 @@
-"""Which measures to take, and on which examples."""
+"""Which measures to compute, and on which examples."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,8 +8,7 @@ from robustgap.config.identity import fingerprint
 from robustgap.config.recipe import Attack
 from robustgap.config.schema import NonNegativeInt, PositiveInt
 
-ERRORS = "errors"
-"""The measure that is always taken. It gives the errors and the gap."""
+ERRORS = "errors"  # the measure that gives the errors and the gap. It is always computed.
 
 
 @dataclass(frozen=True)

@@ -4,14 +4,11 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from robustgap.config import parsing
-from robustgap.config.component import Component
+from robustgap.config import Component, Dataset, Labels, MeasureConfig, Recipe, Task, parsing
 from robustgap.config.compose import Config, compose
 from robustgap.config.grid import RECIPE_KEYS
 from robustgap.config.induced_plan import clean_measures
-from robustgap.config.measure_config import MeasureConfig
-from robustgap.config.plan import Task
-from robustgap.config.recipe import Dataset, Labels, Precision, Recipe
+from robustgap.config.recipe import Precision
 from robustgap.config.schema import absolute_path, parse
 from robustgap.errors import Refusal
 
@@ -40,7 +37,7 @@ def external_models(config: Config) -> ExternalModels:
                 "probe.steps, probe.step_size and probe.seed set how it is measured."
             )
         if names and (override.root == "model" or override.key in ("dataset.mean", "dataset.std")):
-            raise Refusal(f"A RobustBench model is complete as it is, so remove {override}.")
+            raise Refusal(f"A RobustBench model brings its own settings, so remove {override}.")
     dataset = parsing.parse_dataset(settings)
     if not config.given("dataset.val_size"):  # assume that it was trained on all training images
         size = dataset.train_size if config.given("dataset.train_size") else None
@@ -60,7 +57,7 @@ def stored_task(config: Config, recipe: Recipe, labels: Labels, has_best: bool) 
     """The task for `run=ID`: the stored recipe, with the measures of the command line."""
     settings = config.settings
     for override in config.overrides_of(RECIPE_KEYS):
-        if override.key not in ALLOWED_WITH_RUN:
+        if override.key not in ALLOWED_WITH_RUN or override.startswith("+"):
             raise Refusal(
                 f"run=ID fixes the recipe, so {override} cannot apply. To evaluate at another "
                 "eps, give probe.eps."
@@ -77,15 +74,13 @@ def stored_task(config: Config, recipe: Recipe, labels: Labels, has_best: bool) 
 
 
 def _check_model_is_trusted(target: str, labels: Labels, config: Config) -> None:
-    """A run folder is data. A function that it names runs only if the user's settings name it."""
+    """A run folder may come from anyone, so its model runs only if the user's settings name it."""
     if target.rpartition(".")[0] == "robustgap.models" or target == config.raw["model"]["_target_"]:
         return
     if not config.overrides_of(["model"]):
         with suppress(OSError):  # Hydra's error for an option that it cannot find
-            if (
-                target
-                == compose(config.verb, [f"model='{labels['model']}'"]).raw["model"]["_target_"]
-            ):
+            labelled = compose(config.verb, [f"model='{labels['model']}'"])
+            if target == labelled.raw["model"]["_target_"]:
                 return
     raise Refusal(
         f"This run's model comes from {target}, which your settings do not name. Give the "

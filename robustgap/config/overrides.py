@@ -15,7 +15,7 @@ TEXT_KEYS = {
 }
 TEXT_LISTS = {"factors", "columns"}
 SWITCH = {"true": "on", "yes": "on", "1": "on", "false": "off", "no": "off", "0": "off"}
-# Hydra warns about a file that has its plug-in's name, so ours has another.
+# Hydra warns about a file that has its plug-in's name, so our file is named differently.
 HYDRA_LAUNCHER, OUR_LAUNCHER = "hydra/launcher=submitit_slurm", "hydra/launcher=slurm"
 ASSIGNMENT = re.compile(r"(?P<prefix>\+{0,2})(?P<key>[\w.]+)=(?P<value>.*)", re.DOTALL)
 
@@ -68,7 +68,7 @@ def parse_command_line(args: Sequence[str]) -> CommandLine:
     if "model._target_" in keys and "model" not in keys:
         overrides.insert(0, "model=custom")
     if HYDRA_LAUNCHER in overrides:
-        overrides[overrides.index(HYDRA_LAUNCHER)] = OUR_LAUNCHER
+        overrides = [OUR_LAUNCHER if arg == HYDRA_LAUNCHER else arg for arg in overrides]
         if "device" not in keys:  # a job without its GPU must fail, not train on the CPU
             overrides.append("device=cuda")
         elif "device=cpu" in overrides and "hydra.launcher.gres" not in keys:

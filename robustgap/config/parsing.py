@@ -5,57 +5,35 @@ import re
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
+from pydantic import Field
+
+from robustgap.config import Attack, Component, Dataset, ExtraData, Recipe, Runtime, schema
 from robustgap.config.analysis import ANALYSIS_KEYS, AnalysisSettings
-from robustgap.config.component import Component
 from robustgap.config.conf_files import group_options, read_conf
 from robustgap.config.identity import content_digest
 from robustgap.config.measure_config import MeasureConfig, Sampling
-from robustgap.config.recipe import (
-    USER_FILES,
-    Attack,
-    AugmentationConfig,
-    Dataset,
-    ExtraData,
-    OptimizerConfig,
-    Recipe,
-    Selection,
-)
-from robustgap.config.runtime import Runtime
-from robustgap.config.schema import (
-    ANY_CASE,
-    Flag,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    Settings,
-    absolute_path,
-    check_group,
-    field_names,
-    parse,
-    parse_fields,
-    parse_fraction,
-    parse_group,
-)
+from robustgap.config.recipe import USER_FILES, AugmentationConfig, OptimizerConfig, Selection
+from robustgap.config.schema import ANY_CASE, Flag, PositiveInt, Settings, check_group, parse
 from robustgap.errors import Refusal
 
 MEASURE_FILES = ("errors", "kim2023", "dispersion", "autoattack")
 METHODS = group_options("method")
-PROBE_KEYS = (*field_names(Sampling), "eps", "steps", "step_size")
+PROBE_KEYS = (*schema.field_names(Sampling), "eps", "steps", "step_size")
 COUNTS = ("draws", "steps", "points", "batch_size")  # the measures' settings that are integers
 
 Norm = Annotated[Literal["linf", "l2"], ANY_CASE]
 Split = Annotated[Literal["val", "test"], ANY_CASE]
 Checkpoint = Annotated[Literal["best", "last"], ANY_CASE]
+LossWeight = Annotated[schema.FiniteFloat, Field(ge=0)]
 
 
 def parse_recipe(settings: Settings) -> Recipe:
     method = dict(settings["method"])
     method_attacks = parse(Flag, method.pop("attacks", True), "method.attacks")
-    attack, aug = parse_attack(settings), parse_group(AugmentationConfig, settings, "aug")
+    attack, aug = parse_attack(settings), schema.parse_group(AugmentationConfig, settings, "aug")
     batch_size = check_group("batch_size", settings.get("batch_size"), ["size"])["size"]
     epochs = parse(PositiveInt, settings["epochs"], "epochs")
-    recipe = parse_fields(
+    recipe = schema.parse_fields(
         Recipe,
         settings | {"batch_size": batch_size},
         dataset=parse_dataset(settings),
@@ -64,7 +42,7 @@ def parse_recipe(settings: Settings) -> Recipe:
         model=parse_model(settings),
         method=_parse_method(method),
         attack=attack if method_attacks else None,
-        optimizer=parse_group(OptimizerConfig, settings, "optimizer"),
+        optimizer=schema.parse_group(OptimizerConfig, settings, "optimizer"),
         selection=Selection(
             parse(Split, settings["select_on"], "select_on"),
             Attack.of(attack.eps, norm=attack.norm),
@@ -91,8 +69,8 @@ def parse_checkpoint(settings: Settings, recipe: Recipe) -> str:
 
 def parse_attack(node: Settings, prefix: str = "") -> Attack:
     norm = parse(Norm, node["norm"], "norm")
-    eps = parse(NonNegativeFloat, node["eps"], f"{prefix}eps")
-    step_size = parse(PositiveFloat | None, node["step_size"], f"{prefix}step_size")
+    eps = parse(schema.NonNegativeFloat, node["eps"], f"{prefix}eps")
+    step_size = parse(schema.PositiveFloat | None, node["step_size"], f"{prefix}step_size")
     for key, size in ("eps", eps), ("step_size", step_size or 0):
         if norm == "linf" and size >= 1:
             raise Refusal(
@@ -105,7 +83,7 @@ def parse_attack(node: Settings, prefix: str = "") -> Attack:
 def parse_component(key: str, node: Any) -> Component:
     if not isinstance(node, dict) or not isinstance(node.get("_target_"), str):
         raise Refusal(f"{key} needs a _target_: the dotted path of a function.")
-    params = {name: parse_fraction(value) for name, value in node.items()}
+    params = {name: schema.parse_fraction(value) for name, value in node.items()}
     target = params.pop("_target_")
     revision = parse(PositiveInt | None, params.pop("revision", None), f"{key}.revision")
     for name, value in params.items():
@@ -116,7 +94,8 @@ def parse_component(key: str, node: Any) -> Component:
 
 def parse_model(settings: Settings) -> Component:
     model = parse_component("model", settings["model"])
-    return _with_types(model, "model", dict.fromkeys(model.params, PositiveInt))
+    sizes = _check_params(model, "model", dict.fromkeys(model.params, PositiveInt))
+    return replace(model, params=sizes)
 
 
 def parse_dataset(settings: Settings) -> Dataset:
@@ -124,12 +103,11 @@ def parse_dataset(settings: Settings) -> Dataset:
 
 
 def parse_extra_data(settings: Settings) -> ExtraData | None:
-    chosen = check_group("extra_data", settings.get("extra_data"))["name"]
-    return None if chosen is None else _parse_data(ExtraData, settings, "extra_data")
+    return _parse_data(ExtraData, settings, "extra_data")
 
 
 def parse_runtime(settings: Settings) -> Runtime:
-    return parse_fields(Runtime, settings)
+    return schema.parse_fields(Runtime, settings)
 
 
 def parse_analysis(settings: Settings) -> AnalysisSettings:
@@ -142,12 +120,12 @@ def parse_measure_config(settings: Settings, trained_with: Attack) -> MeasureCon
     listed = read_conf("measures", "errors") | (settings.get("measures") or {})
     for name in listed:
         if not re.fullmatch(r"\w[^/\\\0]{0,100}", str(name)):
-            raise Refusal(f"A measure cannot be named '{name}'. Use a name that a file can have.")
+            raise Refusal(f"A measure cannot be named '{name}'. Use a valid file name.")
     eps = trained_with.eps if node["eps"] is None else node["eps"]
     return MeasureConfig(
         {name: _parse_measure(f"measures.{name}", item) for name, item in listed.items() if item},
         parse_attack(node | {"eps": eps, "norm": trained_with.norm}, "probe."),
-        parse_fields(Sampling, node, "probe."),
+        schema.parse_fields(Sampling, node, "probe."),
     )
 
 
@@ -160,47 +138,51 @@ def built_in_measures(*options: str) -> dict[str, Component]:
 def _parse_method(node: Settings) -> Component:
     method = parse_component("method", node)
     name = method.target.rpartition(".")[2]
-    if name not in METHODS:
-        return method
-    keys = read_conf("method", name).keys() - {"_target_", "attacks"}
-    return _with_types(method, "method", dict.fromkeys(keys, NonNegativeFloat))
+    if name in METHODS:
+        keys = read_conf("method", name).keys() - {"_target_", "attacks"}
+        _check_params(method, "method", dict.fromkeys(keys, LossWeight))
+    return method
 
 
 def _parse_measure(key: str, node: Any) -> Component:
+    """A setting has the type of its default in conf/measures/. It is hashed as it was given."""
     measure = parse_component(key, node)
     types: Settings = {}
-    for known in built_in_measures(*MEASURE_FILES).values():
-        for name, default in known.params.items() if known.target == measure.target else ():
-            usual = {bool: Flag, str: Any, type(None): PositiveInt | None}.get(type(default))
-            types[name] = PositiveInt if name in COUNTS else usual or NonNegativeFloat
-    return _with_types(measure, key, types)
+    for listed in built_in_measures(*MEASURE_FILES).values():
+        for name, default in listed.params.items() if listed.target == measure.target else ():
+            kind = {bool: Flag, str: Any, type(None): PositiveInt | None}.get(type(default))
+            types[name] = PositiveInt if name in COUNTS else kind or schema.NonNegativeFloat
+    _check_params(measure, key, types)
+    return measure
 
 
-def _with_types(part: Component, key: str, types: Settings) -> Component:
-    """Check a built-in function's settings now, so that a mistake is found before any job."""
+def _check_params(part: Component, key: str, types: Settings) -> Settings:
+    """Return a built-in function's checked settings, so that a mistake is found before any job."""
     if not part.built_in:
-        return part
-    given = check_group(key, part.params, types).items()
-    return replace(part, params={name: parse(types[name], v, f"{key}.{name}") for name, v in given})
+        return part.params
+    given = check_group(key, part.params, types)
+    return {name: parse(types[name], value, f"{key}.{name}") for name, value in given.items()}
 
 
 def _parse_keep_epochs(value: Any, epochs: int) -> tuple[int, ...] | None:
     if not isinstance(value, list):
         every = parse(PositiveInt | None, value, "keep_epochs")
         return tuple(range(0, epochs + 1, every)) if every else None
-    kept = sorted(parse(set[NonNegativeInt], value, "keep_epochs"))
+    kept = sorted(parse(set[schema.NonNegativeInt], value, "keep_epochs"))
     if kept and kept[-1] > epochs:
         raise Refusal(f"keep_epochs asks for epoch {kept[-1]} of a run with epochs={epochs}.")
     return tuple(kept) or None
 
 
 def _parse_data(kind: Any, settings: Settings, key: str) -> Any:
-    node = check_group(key, settings.get(key), set(field_names(kind)) - {"digest"})
-    path, digest = None if node["path"] is None else absolute_path(node["path"]), None
+    node = check_group(key, settings.get(key), set(schema.field_names(kind)) - {"digest"})
+    if kind is ExtraData and node["name"] is None:
+        return None
+    path, digest = None if node["path"] is None else schema.absolute_path(node["path"]), None
     if node["name"] in USER_FILES:
         if path is None:
             raise Refusal(f"{key}={node['name']} needs {key}.path=PATH.")
         if not path.exists():
             raise Refusal(f"{key}.path is {path}, which does not exist.")
         digest = content_digest(path)
-    return parse_fields(kind, node, f"{key}.", path=path and str(path), digest=digest)
+    return schema.parse_fields(kind, node, f"{key}.", path=path and str(path), digest=digest)

@@ -1,4 +1,4 @@
-"""Work, fully resolved: what jobs receive, so that editing a YAML file changes none of them."""
+"""Fully resolved work. Jobs receive it, so editing a YAML file does not change a queued job."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +10,7 @@ from robustgap.config.recipe import Labels, Recipe
 
 @dataclass(frozen=True)
 class Task:
-    """One training, and the measures to take of some of its checkpoints."""
+    """One training, and the measures to compute on some of its checkpoints."""
 
     recipe: Recipe
     labels: Labels
@@ -23,7 +23,7 @@ class Task:
 
     @property
     def components(self) -> tuple[Component, ...]:
-        """The functions that it names."""
+        """The task's model, method and measures."""
         return self.recipe.model, self.recipe.method, *self.measuring.measures.values()
 
     @property
@@ -38,14 +38,14 @@ class Cell:
 
     run_id: str
     checkpoint: str
-    levels: dict[str, Any]  # by factor; None where one does not apply
+    levels: dict[str, Any]  # each factor's level; None if the factor does not apply
 
 
 @dataclass(frozen=True)
 class Plan:
     name: str
     factors: tuple[str, ...]
-    tasks: tuple[Task, ...]  # distinct, and parents before their children
+    tasks: tuple[Task, ...]  # without duplicates; a parent comes before its children
     cells: tuple[Cell, ...]
     paper_grid: bool = False
 

@@ -9,22 +9,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator
 
+from robustgap.config import schema
 from robustgap.config.component import Component
 from robustgap.config.identity import UNHASHED, fingerprint
-from robustgap.config.schema import (
-    ANY_CASE,
-    Flag,
-    Milestones,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    Share,
-)
+from robustgap.config.schema import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-REVISION = 1  # raise this when training changes by more than rounding
+REVISION = 1  # increase this when training changes by more than rounding
 USER_FILES = ("npz", "folder")  # the kinds of data that enter the id by content, not by name
-TEST_SELECTION_SIZE = 1024  # the test images that select_on=test evaluates
+TEST_SELECTION_SIZE = 1024  # the number of test images that select_on=test evaluates
 
 
 def _within_pixel_range(values: tuple[float, ...]) -> tuple[float, ...]:
@@ -36,7 +28,8 @@ def _within_pixel_range(values: tuple[float, ...]) -> tuple[float, ...]:
 _LIST = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
 Means = Annotated[tuple[NonNegativeFloat, ...], _LIST, AfterValidator(_within_pixel_range)]
 Deviations = Annotated[tuple[PositiveFloat, ...], _LIST, AfterValidator(_within_pixel_range)]
-Precision = Annotated[Literal["auto", "fp32", "bf16"], ANY_CASE]
+Precision = Annotated[Literal["auto", "fp32", "bf16"], schema.ANY_CASE]
+Labels = dict[str, Any]  # the options that a run was chosen by, such as {"model": "resnet18"}
 
 
 @dataclass(frozen=True)
@@ -60,8 +53,8 @@ class Attack:
     def __str__(self) -> str:
         levels = round(self.eps * 255)
         eps = f"{levels}/255" if 0 < levels < 255 and self.eps == levels / 255 else f"{self.eps:g}"
-        usual = self == Attack.of(self.eps, self.steps, norm=self.norm)
-        step = "" if usual else f", step {self.step_size:.3g}"
+        default_step = self == Attack.of(self.eps, self.steps, norm=self.norm)
+        step = "" if default_step else f", step {self.step_size:.3g}"
         return f"PGD-{self.steps}, {'L-inf' if self.norm == 'linf' else 'L2'} eps {eps}{step}"
 
 
@@ -92,13 +85,13 @@ class ExtraData:
 @dataclass(frozen=True)
 class AugmentationConfig:
     padding: NonNegativeInt
-    flip: Flag
+    flip: schema.Flag
 
 
 @dataclass(frozen=True)
 class OptimizerConfig:
-    algorithm: Annotated[Literal["sgd", "adam"], ANY_CASE]
-    momentum: Share | None
+    algorithm: Annotated[Literal["sgd", "adam"], schema.ANY_CASE]
+    momentum: schema.Share | None
     weight_decay: NonNegativeFloat
     rho: NonNegativeFloat | None = None  # AWP's radius; None without AWP
 
@@ -113,7 +106,7 @@ class Selection:
 
 @dataclass(frozen=True)
 class Induced:
-    """Induced data: the images as the attack leaves them at one epoch of another run."""
+    """Induced data: the adversarial examples for another run's model at one of its epochs."""
 
     parent: str
     epoch: int
@@ -129,7 +122,7 @@ class Recipe:
     attack: Attack | None  # None for a method that does not attack
     optimizer: OptimizerConfig
     lr: NonNegativeFloat
-    milestones: Milestones  # fractions of `epochs`
+    milestones: schema.Milestones  # fractions of `epochs`
     lr_decay: PositiveFloat
     epochs: PositiveInt
     batch_size: PositiveInt
@@ -148,7 +141,3 @@ class Recipe:
 def epoch_checkpoint(epoch: int) -> str:
     """The checkpoint name of a kept epoch."""
     return f"epoch{epoch:04d}"
-
-
-Labels = dict[str, Any]
-"""The names under which a run's settings were chosen, such as `{"model": "resnet18"}`."""

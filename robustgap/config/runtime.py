@@ -21,6 +21,9 @@ def _compile_mode(value: object) -> object:
     return {"true": True, "false": False}.get(word, word)
 
 
+CompileMode = Annotated[Literal["auto", False, "graph", True], BeforeValidator(_compile_mode)]
+
+
 @dataclass(frozen=True)
 class Runtime:
     """conf/base.yaml describes the fields."""
@@ -29,9 +32,7 @@ class Runtime:
     data_dir: AbsolutePath = Path("data")
     device: Annotated[str, ANY_CASE, AfterValidator(_known_device)] = "auto"
     threads: PositiveInt | None = None
-    compile: Annotated[Literal["auto", False, "graph", True], BeforeValidator(_compile_mode)] = (
-        "auto"
-    )
+    compile: CompileMode = "auto"
     eval_batch_size: PositiveInt = 256
     history_every: PositiveInt = 1
     history_size: PositiveInt = 1024

@@ -1,4 +1,4 @@
-"""The types of settings. Pydantic checks them, and this module words its errors."""
+"""The types of settings. Pydantic checks them, and this module rewrites its error messages."""
 
 import dataclasses
 import inspect
@@ -31,26 +31,27 @@ def absolute_path(value: Any) -> Path:
     return Path(str(value)).expanduser().absolute()
 
 
-# Pydantic would read `true` as the number 1. As text, it is refused.
+# Pydantic would read `true` as the number 1, so it is passed on as text, which is refused.
 _NUMBER = BeforeValidator(lambda v: str(v) if isinstance(v, bool) else parse_fraction(v))
+_INTEGER = BeforeValidator(lambda v: int(v) if isinstance(v, float) and v.is_integer() else v)
 ANY_CASE = BeforeValidator(lambda value: str(value).lower())
 
-FiniteFloat = Annotated[float, Field(allow_inf_nan=False), _NUMBER]
+FiniteFloat = Annotated[float, Field(allow_inf_nan=False, strict=True)]  # refuses text
 NonNegativeFloat = Annotated[float, Field(ge=0, allow_inf_nan=False), _NUMBER]
 PositiveFloat = Annotated[float, Field(gt=0, allow_inf_nan=False), _NUMBER]
 Share = Annotated[float, Field(ge=0, lt=1), _NUMBER]
-NonNegativeInt = Annotated[int, Field(ge=0), _NUMBER]
-PositiveInt = Annotated[int, Field(ge=1), _NUMBER]
-TwoOrMore = Annotated[int, Field(ge=2), _NUMBER]
+NonNegativeInt = Annotated[int, Field(ge=0, strict=True), _INTEGER]
+PositiveInt = Annotated[int, Field(ge=1, strict=True), _INTEGER]
+TwoOrMore = Annotated[int, Field(ge=2, strict=True), _INTEGER]
 Flag = Annotated[bool, Field(strict=True)]
 AbsolutePath = Annotated[Path, BeforeValidator(absolute_path)]
 Milestones = Annotated[tuple[Share, ...], AfterValidator(lambda shares: tuple(sorted(shares)))]
 
-# For the errors whose usual text speaks of Python's types.
+# Pydantic's own messages for these errors name Python's types.
 _EXPECTED = {
     "bool_type": "true or false",
     "tuple_type": "a list, written as [a,b]",
-    **dict.fromkeys(("int_type", "int_parsing", "int_from_float"), "an integer"),
+    "int_type": "an integer",
     **dict.fromkeys(("float_type", "float_parsing"), "a number"),
     **dict.fromkeys(("string_type", "string_pattern_mismatch"), "text, in quotes"),
 }
@@ -94,7 +95,7 @@ def parse_fields(kind: type[T], node: Settings, prefix: str = "", **parsed: Any)
 
 
 def parse_group(kind: type[T], settings: Settings, key: str, **parsed: Any) -> T:
-    """Make a dataclass from the group `key`, which must have no other keys than its fields."""
+    """Make a dataclass from the group `key`, and refuse keys that are not its fields."""
     node = check_group(key, settings.get(key), field_names(kind))
     return parse_fields(kind, node, f"{key}.", **parsed)
 

@@ -21,20 +21,17 @@ class ImageStream:
 
     @classmethod
     def of(cls, x: np.ndarray, y: np.ndarray) -> "ImageStream":
-        return cls(
-            x.shape[1:],
-            x.dtype,
-            np.asarray(y, np.int64),
-            lambda: (x[span] for span in chunk_slices(len(x), x.shape[1:])),
-        )
+        def chunks() -> Iterator[np.ndarray]:
+            return (x[span] for span in chunk_slices(len(x), x.shape[1:]))
+
+        return cls(x.shape[1:], x.dtype, np.asarray(y, np.int64), chunks)
 
     @property
     def nbytes(self) -> int:
         return len(self.y) * math.prod(self.shape) * self.dtype.itemsize
 
 
-Streams = dict[str, ImageStream]
-"""By part: `train` and `test` for a dataset, `extra` for extra data."""
+Streams = dict[str, ImageStream]  # the keys are `train` and `test`, or `extra` for extra data
 
 
 @dataclass(frozen=True)
@@ -55,7 +52,6 @@ class ImageArrays:
 
 
 def read_into_memory(streams: Streams) -> ImageArrays:
-    """Read the streams into memory."""
     x = {part: np.concatenate(list(stream.chunks())) for part, stream in streams.items()}
     y = {part: stream.y for part, stream in streams.items()}
     return ImageArrays(x, y, data_digest(x, y))
@@ -90,7 +86,7 @@ def describe_shape(shape: Sequence[int]) -> str:
 
 
 def channel_moments(x: np.ndarray, rows: np.ndarray) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    """Each channel's mean and deviation, computed on the host so that every device agrees."""
+    """Each channel's mean and standard deviation. They are computed on the CPU for any device."""
     total, squares = np.zeros((2, x.shape[1]))
     for span in chunk_slices(len(rows), x.shape[1:]):
         chunk = x[rows[span]].astype(np.float64)
@@ -99,5 +95,5 @@ def channel_moments(x: np.ndarray, rows: np.ndarray) -> tuple[tuple[float, ...],
     count, scale = len(rows) * x[0, 0].size, 255 if x.dtype == np.uint8 else 1
     mean = total / count
     std = np.sqrt(np.maximum(squares / count - mean**2, 0)) / scale
-    # A constant channel is only shifted.
+    # A constant channel gets a standard deviation of 1, to avoid dividing by zero.
     return tuple((mean / scale).tolist()), tuple(np.where(std < 1e-6, 1.0, std).tolist())

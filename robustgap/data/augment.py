@@ -13,7 +13,7 @@ Size = tuple[int, int]
 
 
 class Augmentation(Protocol):
-    """Drawing is separate from applying, so that batches can be read from disk in advance."""
+    """Random numbers are drawn in a separate step, so that batches can be prefetched from disk."""
 
     def draw(
         self,
@@ -61,7 +61,7 @@ class CropFlip:
 def _windows(
     height: int, width: int, size: Size, flip: bool, device: torch.device
 ) -> tuple[Tensor, Tensor]:
-    """For every possible window, two offsets whose sum is a pixel's place in the flat image."""
+    """The row and column offsets of every possible crop. Their sum indexes the flattened image."""
     rows = torch.arange(height, device=device).unfold(0, size[0], 1) * width
     columns = torch.arange(width, device=device).unfold(0, size[1], 1)
     if flip:

@@ -1,7 +1,7 @@
 """Data converted once into files that can be memory-mapped.
 
 `<data_dir>/prepared/<name>/` holds `x_<part>.npy`, `y_<part>.npy` and, written last,
-`manifest.json`. Without the manifest the folder does not count.
+`manifest.json`. A folder without the manifest is treated as not prepared.
 """
 
 import json
@@ -24,32 +24,28 @@ from robustgap.store.files import TEMPORARY, atomic, exclusive, write_array, wri
 FORMAT = 1
 MANIFEST = "manifest.json"
 
-Stamps = tuple[tuple[str, int, int], ...]  # each file's name, size and time of change
+Stamps = tuple[tuple[str, int, int], ...]  # each file's name, size and modification time
 
 
 class Damaged(Refusal):
-    """Prepared files that are no longer what was written. They can be made again."""
+    """Prepared files have changed since they were written. `prepare` can create them again."""
 
 
 def location(data_dir: Path, name: str) -> Path:
     return data_dir.absolute() / "prepared" / name
 
 
-def manifest_path(data_dir: Path, name: str) -> Path:
-    return location(data_dir, name) / MANIFEST
-
-
 def exists(data_dir: Path, name: str) -> bool:
-    return manifest_path(data_dir, name).is_file()
+    return (location(data_dir, name) / MANIFEST).is_file()
 
 
 def ensure(
     data_dir: Path, name: str, streams: Callable[[], Streams], *, repair: bool = False
 ) -> bool:
-    """Convert the data unless that is done, and return whether this call did.
+    """Convert the data if it is not prepared yet. Returns whether this call converted it.
 
-    Of several processes, one converts while the rest wait. With `repair`, files that are already
-    there count only if their content is intact.
+    If several processes call this, one converts while the others wait. With `repair`, existing
+    files are verified, and converted again if they are damaged.
     """
     folder = location(data_dir, name)
 
@@ -66,15 +62,15 @@ def ensure(
 
 
 def read(data_dir: Path, name: str) -> ImageArrays:
-    """Map the files. They are hashed again only if one has been touched or copied."""
+    """Memory-map the files. They are hashed again only if a modification time has changed."""
     return _read(location(data_dir, name), verify=False)
 
 
 def not_prepared(source: str, data_dir: Path, *data: Dataset | ExtraData) -> str:
-    """The message for data that is not in the cache: the last of `data`."""
+    """The message which says that the last item of `data` is not prepared, and how to fix it."""
     name, source = data[-1].name, source.replace("<data_dir>", str(data_dir.absolute()))
     return (
-        f"{name} is not prepared: there is no {manifest_path(data_dir, name)}. "
+        f"{name} is not prepared: there is no {location(data_dir, name) / MANIFEST}. "
         f"{source}: {prepare_command(data_dir, *data)}"
     )
 
@@ -94,7 +90,7 @@ def as_overrides(data: Dataset | ExtraData) -> str:
 
 
 def _path_override(key: str, path: Path) -> str:
-    """Quoted for both the shell and Hydra."""
+    """The argument `key=path`, quoted for both the shell and Hydra."""
     text = str(path.absolute())
     if not re.fullmatch(r"[\w/.+-]+", text, re.ASCII):
         text = '"' + text.replace('"', r"\"") + '"'
@@ -116,15 +112,15 @@ def _read(folder: Path, verify: bool) -> ImageArrays:
             raise Refusal(f"{folder} was prepared by a newer robustgap. Upgrade this one.")
         digest, recorded = manifest["digest"], tuple(map(tuple, manifest["files"]))
         stamps = _stamps(folder, [file for file, _, _ in recorded])
-        for (file, size, _), (_, full, _) in zip(stamps, recorded, strict=True):
-            if size != full:
-                raise ValueError(f"{file} has {size:,} bytes, not {full:,}")
+        for (file, size, _), (_, expected, _) in zip(stamps, recorded, strict=True):
+            if size != expected:
+                raise ValueError(f"{file} has {size:,} bytes, not {expected:,}")
         if verify:
             _digest.cache_clear()
         if (verify or stamps != recorded) and _digest(folder, stamps) != digest:
-            raise ValueError("its images or labels are not those that were prepared")
+            raise ValueError("its images or labels have changed since they were prepared")
         if verify and stamps != recorded:
-            with suppress(OSError):  # spares later loads the hashing, where we may write
+            with suppress(OSError):  # if the folder is writable, later loads can skip the hashing
                 _write_manifest(folder, stamps)
         return ImageArrays(*_arrays(folder, stamps), digest)
     except Refusal:

@@ -43,16 +43,14 @@ def search_dirs(dataset: Dataset, data_dir: Path) -> list[Path]:
 
 
 def local_copies(dataset: Dataset, data_dir: Path, target: Path) -> list[Path]:
-    """The files that may be the one which torchvision keeps as `target`."""
-    usual = target.relative_to(data_dir)
-    paths = [
-        place / name for place in search_dirs(dataset, data_dir) for name in (usual, usual.name)
-    ]
+    """The existing files that may be a copy of `target`, which is torchvision's path for it."""
+    names = target.relative_to(data_dir), target.name
+    paths = [place / name for place in search_dirs(dataset, data_dir) for name in names]
     return [path for path in dict.fromkeys(paths) if path.is_file()]
 
 
 def fetch(dataset: Dataset, data_dir: Path, target: Path, md5: str, urls: Sequence[str]) -> Path:
-    """A file with this checksum. A download takes the name `target` only once it is verified."""
+    """Find a local copy with this checksum, or download one, verify it and save it as `target`."""
     from torchvision.datasets.utils import check_integrity
 
     copies = local_copies(dataset, data_dir, target)
@@ -70,7 +68,7 @@ def fetch(dataset: Dataset, data_dir: Path, target: Path, md5: str, urls: Sequen
             causes.append(f"{url}: it arrived truncated or altered")
         except (OSError, HTTPException) as error:
             causes.append(f"{url}: {error}")
-    unusable = f"{copies[0]} is truncated or is another file. " if copies else ""
+    unusable = f"{copies[0]} is truncated or is the wrong file. " if copies else ""
     raise Refusal(
         f"{unusable}Could not download {target.name} ({'; '.join(causes)}).\n"
         f"Try again on a machine with internet access, or save the file as {target}. "

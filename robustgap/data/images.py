@@ -1,4 +1,4 @@
-"""Labelled images that hand out float batches on a device."""
+"""Labelled images, which are served as float batches on a device."""
 
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,7 @@ from robustgap.data.augment import Augmentation
 from robustgap.data.splits import shuffled
 from robustgap.devices import room
 
-# Larger arrays stay mapped: the workers of one machine then share them through the page cache.
+# Larger arrays stay memory-mapped, so that a machine's workers share them through the page cache.
 HOST_BYTES = 2**30
 AHEAD = 2  # the number of memory-mapped batches that are read in advance
 
@@ -75,7 +75,7 @@ class Images:
         aug: Augmentation | None = None,
         generator: torch.Generator | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """Fresh float32 images in [0, 1] and their labels. `generator` is on the device."""
+        """New float32 images in [0, 1], and their labels. `generator` must be on the device."""
         if isinstance(index, slice):
             return next(self.read([self.pick(self._indices(index), aug, generator)], index))
         return next(self.read([self.pick(index, aug, generator)]))
@@ -96,10 +96,10 @@ class Images:
     def read(
         self, picks: Sequence[Pick], span: slice | None = None
     ) -> Iterator[tuple[Tensor, Tensor]]:
-        """One batch a pick. Mapped images are fetched ahead, and no batch waits for the device.
+        """Yield one batch per pick. Memory-mapped images are prefetched, without a sync per batch.
 
-        If the picks together are the `span` of the images, saying so spares the one wait that
-        brings their indices to the host.
+        If the picks together are a slice of the images, pass it as `span`. That saves the one
+        sync that copies their indices to the host.
         """
         raw: Iterator[Tensor]
         if isinstance(stored := self._x, Tensor):
@@ -107,7 +107,7 @@ class Images:
         elif picks:
             rows = self._rows[span or torch.cat([pick.index for pick in picks]).cpu().numpy()]
             ends = np.cumsum([len(pick.index) for pick in picks])
-            raw = prefetched(stored, np.split(rows, ends[:-1]), self.device)
+            raw = _prefetch(stored, np.split(rows, ends[:-1]), self.device)
         for pick in picks:
             x = next(raw)
             if pick.aug is not None and pick.draws is not None:
@@ -122,7 +122,7 @@ class Images:
         index = self._indices(index) if isinstance(index, slice) else index.to(self.device)
         if isinstance(self._x, Tensor):
             return Images(self._x[index], self.y[index], crop=self._crop)
-        # The constructor wants a label for each stored image, of which `rows` reads only ours.
+        # The constructor needs a label for every stored image, but reads only those in `rows`.
         labels = np.zeros(len(self._x), np.int64)
         labels[self._rows] = self.y.cpu().numpy()
         rows = self._rows[index.cpu().numpy()]
@@ -146,12 +146,12 @@ class Data:
     classes: int
     mean: tuple[float, ...]
     std: tuple[float, ...]
-    digest: str  # of the whole source, whatever the split
+    digest: str  # of the complete data set, so it does not depend on the split
     extra_digest: str | None
 
 
 def _upload(x: np.ndarray, rows: np.ndarray, device: torch.device) -> Tensor:
-    """Copy piece by piece, so that the host never holds a second copy."""
+    """Copy the rows to the device in chunks, so that the host never holds a second copy."""
     dtype = torch.uint8 if x.dtype == np.uint8 else torch.float32
     placed = torch.empty((len(rows), *x.shape[1:]), dtype=dtype, device=device)
     for span in chunk_slices(len(rows), x.shape[1:]):
@@ -159,26 +159,26 @@ def _upload(x: np.ndarray, rows: np.ndarray, device: torch.device) -> Tensor:
     return placed
 
 
-def prefetched(x: np.ndarray, rows: Sequence[np.ndarray], device: torch.device) -> Iterator[Tensor]:
-    """`x[part]` on the device, for each part of `rows`."""
+def _prefetch(x: np.ndarray, rows: Sequence[np.ndarray], device: torch.device) -> Iterator[Tensor]:
+    """Yield `x[part]` on the device for each part of `rows`, while a thread reads the next ones."""
 
     def fill(array: np.ndarray, part: np.ndarray) -> None:
         array[...] = x[part]
 
-    coming: deque[tuple[Tensor, Future[None]]] = deque()
+    pending: deque[tuple[Tensor, Future[None]]] = deque()
     with ThreadPoolExecutor(1) as reader:
-        for turn in range(len(rows) + AHEAD):
-            if turn < len(rows):
-                buffer = _buffer(len(rows[turn]), x, device)
-                coming.append((buffer, reader.submit(fill, buffer.numpy(), rows[turn])))
-            if turn >= AHEAD:
-                buffer, filling = coming.popleft()
+        for step in range(len(rows) + AHEAD):
+            if step < len(rows):
+                buffer = _buffer(len(rows[step]), x, device)
+                pending.append((buffer, reader.submit(fill, buffer.numpy(), rows[step])))
+            if step >= AHEAD:
+                buffer, filling = pending.popleft()
                 filling.result()
                 yield buffer.to(device, non_blocking=True)
 
 
 def _buffer(count: int, x: np.ndarray, device: torch.device) -> Tensor:
-    """Only a copy from pinned memory does not wait. Torch reuses it once the copy has ended."""
+    """An asynchronous copy needs pinned memory. Torch reuses that memory after the copy ends."""
     shape, dtype = (count, *x.shape[1:]), torch.uint8 if x.dtype == np.uint8 else torch.float32
     if device.type == "cuda":
         with suppress(RuntimeError):  # a host may refuse to pin more

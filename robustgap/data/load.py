@@ -11,16 +11,8 @@ import numpy as np
 from robustgap.config import Dataset, ExtraData, absolute_path
 from robustgap.config.identity import content_digest
 from robustgap.config.recipe import USER_FILES
-from robustgap.data import cache
-from robustgap.data.arrays import (
-    ImageArrays,
-    ImageStream,
-    Streams,
-    center_crop,
-    channel_moments,
-    describe_shape,
-    read_into_memory,
-)
+from robustgap.data import arrays, cache
+from robustgap.data.arrays import ImageArrays, ImageStream, Streams, describe_shape
 from robustgap.data.datasets import carmon, dataset_info, npz
 from robustgap.data.splits import split_indices, subset
 from robustgap.errors import Refusal, suggest
@@ -37,28 +29,28 @@ IN_MEMORY_BYTES = 64 * 2**20  # a user's data above this size is converted once,
 def load_data(
     dataset: Dataset, extra: ExtraData | None, data_dir: Path, device: "torch.device"
 ) -> "Data":
-    """This never downloads. Missing data is refused, with the command that prepares it."""
+    """Load a run's splits. This never downloads: for missing data, it names the command to run."""
     from robustgap.data.images import Data, Images
 
     if messages := missing_data(dataset, extra, data_dir):
         raise Refusal("\n".join(messages))
-    arrays, crop = _open(dataset, data_dir), dataset_info(dataset.name).crop
-    rows = split_indices(dataset, arrays)
-    more = _open_extra(dataset, arrays, extra, data_dir) if extra else None
-    mean, std = _normalization(dataset, arrays.x["train"], rows.train, crop)
+    source, crop = _open(dataset, data_dir), dataset_info(dataset.name).crop
+    rows = split_indices(dataset, source)
+    more = _open_extra(dataset, source, extra, data_dir) if extra else None
+    mean, std = _normalization(dataset, source.x["train"], rows.train, crop)
 
-    def place(arrays: ImageArrays, part: str, rows: np.ndarray) -> Images:
-        return Images(arrays.x[part], arrays.y[part], device, rows=rows, crop=crop)
+    def to_device(source: ImageArrays, part: str, rows: np.ndarray) -> Images:
+        return Images(source.x[part], source.y[part], device, rows=rows, crop=crop)
 
     return Data(
-        train=place(arrays, "train", rows.train),
-        val=place(arrays, "train", rows.val),
-        test=place(arrays, "test", rows.test),
-        extra=place(more[0], "extra", more[1]) if more else None,
-        classes=arrays.classes,
+        train=to_device(source, "train", rows.train),
+        val=to_device(source, "train", rows.val),
+        test=to_device(source, "test", rows.test),
+        extra=to_device(more[0], "extra", more[1]) if more else None,
+        classes=source.classes,
         mean=mean,
         std=std,
-        digest=arrays.digest,
+        digest=source.digest,
         extra_digest=more[0].digest if more else None,
     )
 
@@ -68,24 +60,24 @@ def prepare_data(dataset: Dataset, extra: ExtraData | None, data_dir: Path) -> l
     if messages := _check_settings(dataset, extra):
         raise Refusal("\n".join(messages))
     done = _prepare(dataset, dataset, data_dir)
-    arrays = _open(dataset, data_dir)
-    shape = describe_shape(_input_shape(dataset, arrays))
+    source = _open(dataset, data_dir)
+    shape = describe_shape(_input_shape(dataset, source))
     lines = [
-        f"{dataset.name}: {len(arrays.y['train']):,} training and {len(arrays.y['test']):,} test "
-        f"images, {shape}, {arrays.classes} classes, digest {arrays.digest}. {done}"
+        f"{dataset.name}: {len(source.y['train']):,} training and {len(source.y['test']):,} test "
+        f"images, {shape}, {source.classes} classes, digest {source.digest}. {done}"
     ]
     if extra:
         done = _prepare(extra, dataset, data_dir)
-        more, rows = _open_extra(dataset, arrays, extra, data_dir)
+        more, rows = _open_extra(dataset, source, extra, data_dir)
         lines.append(f"{extra.name}: {len(rows):,} extra images, digest {more.digest}. {done}")
     return lines
 
 
 def missing_data(dataset: Dataset, extra: ExtraData | None, data_dir: Path) -> list[str]:
     """One message for each thing that `load_data` would not find."""
-    messages, source = _check_settings(dataset, extra), dataset_info(dataset.name).source
-    if source and not cache.exists(data_dir, dataset.name):
-        messages.insert(0, cache.not_prepared(source, data_dir, dataset))
+    messages, origin = _check_settings(dataset, extra), dataset_info(dataset.name).source
+    if origin and not cache.exists(data_dir, dataset.name):
+        messages.insert(0, cache.not_prepared(origin, data_dir, dataset))
     if extra and extra.name == "carmon" and not cache.exists(data_dir, extra.name):
         messages.append(carmon.not_prepared(dataset, extra, data_dir))
     return messages
@@ -137,9 +129,9 @@ def _prepare(data: Dataset | ExtraData, dataset: Dataset, data_dir: Path) -> str
     read = partial(dataset_info(dataset.name).read, dataset, data_dir.absolute())
     if isinstance(data, ExtraData):
         read = partial(carmon.read, dataset, data, data_dir)
-    made = cache.ensure(data_dir, data.name, read, repair=True)
+    converted = cache.ensure(data_dir, data.name, read, repair=True)
     where = cache.location(data_dir, data.name)
-    return f"Prepared in {where}." if made else f"Already prepared in {where}, and verified."
+    return f"Prepared in {where}." if converted else f"Already prepared in {where}, and verified."
 
 
 def _open(data: Dataset | ExtraData, data_dir: Path, *, repair: bool = False) -> ImageArrays:
@@ -151,57 +143,57 @@ def _open(data: Dataset | ExtraData, data_dir: Path, *, repair: bool = False) ->
             files = type(data)(name, str(path), data.digest or content_digest(path))
             _check_unchanged(files)
             name = f"{'extra' if isinstance(data, ExtraData) else name}-{files.digest}"
-            if not cache.exists(data_dir, name) and (arrays := _read_if_small(files)):
-                return arrays
+            if not cache.exists(data_dir, name) and (source := _read_if_small(files)):
+                return source
             cache.ensure(data_dir, name, partial(_read_user_files, files), repair=repair)
         elif not _is_cached(data):
             return _read_bundled(name)
         return cache.read(data_dir, name)
     except cache.Damaged as damage:
         command = cache.prepare_command(data_dir, data)
-        raise Refusal(f"{damage} Make it again with: {command}") from None
+        raise Refusal(f"{damage} Prepare it again with: {command}") from None
 
 
 def _open_extra(
-    dataset: Dataset, arrays: ImageArrays, extra: ExtraData, data_dir: Path
+    dataset: Dataset, source: ImageArrays, extra: ExtraData, data_dir: Path
 ) -> tuple[ImageArrays, np.ndarray]:
     """The extra images, as the part `extra`, and the rows of them to use."""
     if extra.name == "heldout":
         more = ImageArrays(
-            {"extra": arrays.x["train"]}, {"extra": arrays.y["train"]}, arrays.digest
+            {"extra": source.x["train"]}, {"extra": source.y["train"]}, source.digest
         )
-        rows = split_indices(dataset, arrays).unused
+        rows = split_indices(dataset, source).unused
         if not len(rows):
             raise Refusal(
                 "extra_data=heldout needs training images that the run does not use, and there "
                 "are none. Lower dataset.train_size."
             )
     else:
-        more, shape = _open(extra, data_dir), _input_shape(dataset, arrays)
+        more, shape = _open(extra, data_dir), _input_shape(dataset, source)
         rows = np.arange(len(more.y["extra"]))
-        if more.shape not in (arrays.shape, shape) or more.classes != arrays.classes:
+        if more.shape not in (source.shape, shape) or more.classes != source.classes:
             raise Refusal(
                 f"The extra data ({extra.path or extra.name}) is {describe_shape(more.shape)} in "
                 f"{more.classes} classes, but the dataset is {describe_shape(shape)} in "
-                f"{arrays.classes}. Use extra data that matches, or extra_data=none."
+                f"{source.classes}. Use extra data that matches, or extra_data=none."
             )
     return more, rows[subset(len(rows), extra.size, dataset.split_seed, "extra_data.size")]
 
 
 @lru_cache
 def _read_bundled(name: str) -> ImageArrays:
-    return read_into_memory(dataset_info(name).read(Dataset(name), Path()))
+    return arrays.read_into_memory(dataset_info(name).read(Dataset(name), Path()))
 
 
 @lru_cache(maxsize=2)
 def _read_if_small(files: Dataset | ExtraData) -> ImageArrays | None:
     streams = _read_user_files(files)
     small = sum(stream.nbytes for stream in streams.values()) <= IN_MEMORY_BYTES
-    return read_into_memory(streams) if small else None
+    return arrays.read_into_memory(streams) if small else None
 
 
 def _read_user_files(files: Dataset | ExtraData) -> Streams:
-    """The images are cached under the files' digest, so the files must not change meanwhile."""
+    """The images are cached under the files' digest, so the files must not change while read."""
 
     def chunks(stream: ImageStream) -> Iterator[np.ndarray]:
         yield from stream.chunks()
@@ -223,9 +215,9 @@ def _check_unchanged(files: Dataset | ExtraData) -> None:
         )
 
 
-def _input_shape(dataset: Dataset, arrays: ImageArrays) -> tuple[int, ...]:
+def _input_shape(dataset: Dataset, source: ImageArrays) -> tuple[int, ...]:
     crop = dataset_info(dataset.name).crop
-    return (arrays.shape[0], crop, crop) if crop else arrays.shape
+    return (source.shape[0], crop, crop) if crop else source.shape
 
 
 def _normalization(
@@ -233,8 +225,8 @@ def _normalization(
 ) -> tuple[tuple[float, ...], tuple[float, ...]]:
     mean, std = dataset.mean, dataset.std
     if mean is None or std is None:
-        found_mean, found_std = channel_moments(x[center_crop(x.shape, crop)] if crop else x, rows)
-        mean, std = found_mean if mean is None else mean, found_std if std is None else std
+        moments = arrays.channel_moments(x[arrays.center_crop(x.shape, crop)] if crop else x, rows)
+        mean, std = moments[0] if mean is None else mean, moments[1] if std is None else std
     for key, values in (("mean", mean), ("std", std)):
         if len(values) != x.shape[1]:
             raise Refusal(

@@ -1,4 +1,4 @@
-"""Which images train, validate and test. Only the split seed and the sizes decide."""
+"""The training, validation and test splits. They depend only on the split seed and the sizes."""
 
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ MOST_VALIDATION = 1024
 
 @dataclass(frozen=True)
 class Split:
-    """Row numbers in the source's order. All but `test` are rows of its training images."""
+    """Sorted row numbers. `test` indexes the test images, and the others the training images."""
 
     train: np.ndarray
     val: np.ndarray
@@ -26,15 +26,9 @@ def shuffled(count: int, seed: int, purpose: str) -> np.ndarray:
     return np.random.RandomState(derive_seed(seed, purpose) % 2**32).permutation(count)
 
 
-def val_size(dataset: Dataset, train_images: int) -> int:
-    if dataset.val_size is None:
-        return min(train_images // 10, MOST_VALIDATION)
-    return dataset.val_size
-
-
 def split_sizes(dataset: Dataset, train_images: int, test_images: int) -> tuple[int, int, int]:
     """The sizes of the training, validation and test splits, from those of the source."""
-    val = val_size(dataset, train_images)
+    val = _size(dataset.val_size, train_images // 10, MOST_VALIDATION)
     train = _size(dataset.train_size, train_images - val, dataset.limit)
     test = _size(dataset.test_size, test_images, dataset.limit)
     if val < 0 or not 0 < train <= train_images - val:
@@ -64,7 +58,7 @@ def _size(asked: int | None, available: int, limit: int | None) -> int:
 
 
 def subset(count: int, size: int | None, seed: int, key: str) -> np.ndarray:
-    """`size` of `count` rows, sorted. They are drawn at random: files are often sorted by class."""
+    """`size` of the `count` rows, drawn at random because files are often sorted by class."""
     if size is None:
         return np.arange(count)
     if not 0 < size <= count:

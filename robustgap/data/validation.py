@@ -1,4 +1,4 @@
-"""Turn the usual ways of writing images and labels into the canonical one, or refuse them."""
+"""Convert the common layouts of images and labels to the canonical form, or refuse them."""
 
 from collections.abc import Callable, Iterable
 
@@ -8,8 +8,7 @@ from robustgap.data.arrays import ImageStream
 from robustgap.errors import Refusal
 
 MOST_CHANNELS = 4
-# In grey levels. Dividing by 255 in float32 errs by a tenth of this.
-ROUNDING = 2e-4
+ROUNDING = 2e-4  # in grey levels. Dividing by 255 in float32 gives a tenth of this error.
 
 Chunks = Callable[[], Iterable[np.ndarray]]
 
@@ -18,13 +17,13 @@ def canonical_stream(
     chunks: Chunks, shape: tuple[int, ...], y: np.ndarray, name: str
 ) -> ImageStream:
     """Check every pixel of the array `name`. Floats that hold only k/255 become uint8."""
-    last = len(shape) == 4 and _channels_last(shape)
+    channels_last = len(shape) == 4 and _channels_last(shape)
     if len(shape) == 3:
-        one: tuple[int, ...] = (1, *shape[1:])
-    elif last:
-        one = (shape[3], *shape[1:3])
+        image_shape: tuple[int, ...] = (1, *shape[1:])
+    elif channels_last:
+        image_shape = (shape[3], *shape[1:3])
     elif len(shape) == 4 and shape[1] <= MOST_CHANNELS:
-        one = shape[1:]
+        image_shape = shape[1:]
     else:
         raise Refusal(f"{name} has the shape {shape}. Store images as NHWC, NCHW or, if grey, NHW.")
     if 0 in shape:
@@ -34,13 +33,13 @@ def canonical_stream(
     dtype = _storage(chunks, name)
 
     def convert(chunk: np.ndarray) -> np.ndarray:
-        if last:
+        if channels_last:
             chunk = chunk.transpose(0, 3, 1, 2)
         if chunk.dtype.kind == "f" and dtype == np.uint8:
             chunk = _levels(chunk)
-        return np.ascontiguousarray(chunk, dtype).reshape(-1, *one)
+        return np.ascontiguousarray(chunk, dtype).reshape(-1, *image_shape)
 
-    return ImageStream(one, dtype, y, lambda: map(convert, chunks()))
+    return ImageStream(image_shape, dtype, y, lambda: map(convert, chunks()))
 
 
 def _channels_last(shape: tuple[int, ...]) -> bool:
@@ -53,8 +52,8 @@ def _levels(chunk: np.ndarray) -> np.ndarray:
 
 
 def _storage(chunks: Chunks, name: str) -> np.dtype:
-    """The smallest type that loses nothing."""
-    whole = True
+    """Check the pixels, and return the smallest dtype that stores them without loss."""
+    fits_uint8 = True
     for chunk in chunks():
         if chunk.dtype == np.uint8:
             break
@@ -68,10 +67,10 @@ def _storage(chunks: Chunks, name: str) -> np.dtype:
                 f"{name} has {chunk.dtype} values from {low:.4g} to {high:.4g}. Store uint8, or "
                 "floats in [0, 1] that are not normalised: the model normalises its own input."
             )
-        if whole and chunk.dtype.kind == "f":
+        if fits_uint8 and chunk.dtype.kind == "f":
             error = np.abs(chunk.astype(np.float32) * 255 - _levels(chunk)).max()
-            whole = error <= max(ROUNDING, 64 * np.finfo(chunk.dtype).eps)
-    return np.dtype(np.uint8 if whole else np.float32)
+            fits_uint8 = error <= max(ROUNDING, 64 * np.finfo(chunk.dtype).eps)
+    return np.dtype(np.uint8 if fits_uint8 else np.float32)
 
 
 def canonical_labels(y: np.ndarray, name: str) -> np.ndarray:
@@ -97,7 +96,7 @@ def check_classes(train: np.ndarray, test: np.ndarray, name: str) -> None:
     if test.max() > train.max():
         raise Refusal(
             f"{name} has the test label {test.max()}, out of the range of its training labels, "
-            f"0 to {train.max()}. Number the classes alike in both."
+            f"0 to {train.max()}. Use the same class numbers in both."
         )
     used = np.union1d(train, test)
     if used[-1] >= len(used):

@@ -28,17 +28,17 @@ def dated_name(*words: str) -> str:
 
 
 def damaged(path: Path, cause: object) -> Refusal:
-    primary = path.name == "run.json" or (path.suffix == ".safetensors" and path.stem != "state")
-    moved = "its run's folder" if primary else "it"
+    essential = path.name == "run.json" or (path.suffix == ".safetensors" and path.stem != "state")
+    to_move = "its run's folder" if essential else "it"
     return Refusal(
-        f"{path} is damaged ({cause}). It was left as it is: restore it from a backup, "
-        f"or move {moved} away to have it made again."
+        f"{path} is damaged ({cause}). It was left unchanged. Restore it from a backup, "
+        f"or move {to_move} away so that it is created again."
     )
 
 
 @contextmanager
 def parsing(path: Path) -> Iterator[None]:
-    """Report content of an unexpected shape as damage to the file."""
+    """Report the file as damaged if its content has an unexpected structure."""
     try:
         yield
     except Refusal:
@@ -49,11 +49,11 @@ def parsing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def exclusive(path: Path, work: str) -> Iterator[None]:
-    """Hold a lock, saying so if that means a wait. The system frees it if the process dies."""
+    """Hold a lock, and log a message if we must wait. The lock is freed if the process dies."""
     path.parent.mkdir(parents=True, exist_ok=True)
     lock = FileLock(path)
     try:
-        lock.acquire(timeout=1)  # long enough to outlast a glance by `Run.busy`
+        lock.acquire(timeout=1)  # `Run.busy` takes the lock too, but for less time than this
     except Timeout:
         log.warning("Another process is %s; waiting for it.", work)
         lock.acquire()
@@ -71,7 +71,7 @@ def atomic(path: Path) -> Iterator[Path]:
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
     try:
         with temporary.open("wb") as held:
-            with suppress(OSError):  # where files cannot be locked, `sweep` removes none
+            with suppress(OSError):  # without locks, `remove_temporary_files` removes nothing
                 fcntl.flock(held, fcntl.LOCK_EX)
             yield temporary
             _sync(temporary)
@@ -88,7 +88,7 @@ def atomic(path: Path) -> Iterator[Path]:
 
 @cache
 def remove_temporary_files(folder: Path) -> None:
-    """Remove the temporary files of killed commands. One that is being written is locked."""
+    """Remove the temporary files of killed commands. Files in use are locked, and are kept."""
     for path in folder.glob(f".*.{'[0-9a-f]' * 8}.tmp"):
         with suppress(OSError), path.open("r+b") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -109,10 +109,10 @@ def write_bytes(path: Path, content: bytes) -> None:
 
 
 def write_array(path: Path, shape: tuple[int, ...], dtype: str, chunks: Iterable[Any]) -> None:
-    """An .npy file from numpy arrays that follow one another along the first axis."""
+    """Write an .npy file from chunks, which are concatenated along the first axis."""
     from numpy.lib.format import write_array_header_1_0
 
-    # Plain writes: through a memory map, a full disk kills the process without a message.
+    # With a memory map instead of plain writes, a full disk would kill the process silently.
     with atomic(path) as temporary, temporary.open("wb") as file:
         write_array_header_1_0(file, {"descr": dtype, "fortran_order": False, "shape": shape})
         for chunk in chunks:
@@ -128,7 +128,7 @@ def write_json(path: Path, record: dict[str, Any]) -> None:
 
 
 def read_json(path: Path) -> dict[str, Any] | None:
-    """The file's object, or None if there is no such file."""
+    """The JSON object in the file, or None if the file does not exist."""
     try:
         record = json.loads(path.read_bytes())
     except FileNotFoundError:

@@ -1,4 +1,4 @@
-"""What `calibrate` found on a device: one file for each device model and version of torch."""
+"""The timings that `calibrate` measured. There is one file per device model and torch version."""
 
 import logging
 import math
@@ -15,12 +15,11 @@ from robustgap.store.files import exclusive, write_json
 from robustgap.store.run import FORMAT, read_versioned
 from robustgap.store.serialization import from_record, to_record
 
-MARGIN = 0.9  # another mode must take less than this share of eager's time, to beat the noise
+MARGIN = 0.9  # timings are noisy, so a mode is used only below this fraction of the eager time
 
 log = logging.getLogger(__name__)
 
-Curve = dict[str, float]
-"""Seconds by a size, such as the batch's. JSON makes the sizes text."""
+Curve = dict[str, float]  # seconds for each size, such as a batch size. JSON keys must be text.
 
 
 @dataclass(frozen=True)
@@ -38,26 +37,26 @@ class Hardware:
 
 @dataclass
 class Mode:
-    """A mode whose gradients agreed with eager's."""
+    """The timings of a compile mode whose gradients agreed with those of eager mode."""
 
     setup_seconds: float = 0.0
-    steps: Curve = field(default_factory=dict)  # of the `reference` kind, by batch size
+    steps: Curve = field(default_factory=dict)  # time of a `reference` step, by batch size
     device_bytes: float = 0.0
 
 
 @dataclass
 class Timing:
-    """Of one model, on images of one shape. A trial that ran out of time leaves parts empty."""
+    """The timings of one model on one image shape. Parts are empty if calibration timed out."""
 
     precision: str
     reference: str  # the kind of step that is timed at every batch size
     reference_passes: int
-    batch_size: int  # at which the other kinds are timed
+    batch_size: int  # the batch size at which the other kinds of step are timed
     modes: dict[str, Mode] = field(default_factory=dict)
-    declined: dict[str, str] = field(default_factory=dict)  # why a mode does not count
-    kinds: dict[str, float] = field(default_factory=dict)  # time, over that of the reference
+    declined: dict[str, str] = field(default_factory=dict)  # why each rejected mode is not used
+    kinds: dict[str, float] = field(default_factory=dict)  # step time relative to the reference
     validation: Curve = field(default_factory=dict)  # by the number of images
-    measures: dict[str, Curve] = field(default_factory=dict)  # by the count of passes
+    measures: dict[str, Curve] = field(default_factory=dict)  # by the number of passes
     overhead: dict[str, float] = field(default_factory=dict)  # seconds: run, epoch and probe
     memory: dict[str, float] = field(default_factory=dict)  # peak bytes: host and device
     slowdown: Curve = field(default_factory=dict)  # of a step, by the number of runs at once
@@ -74,9 +73,9 @@ class Profile:
     def timing(
         self, recipe: Recipe, shape: tuple[int, ...], precision: str | None = None
     ) -> Timing | None:
-        """`precision` is the one in use, if that is known."""
-        found = self.models.get(model_key(recipe, shape))
-        return found if found and precision in (None, found.precision) else None
+        """The recipe's timing. If `precision` is given, the timing must have been made with it."""
+        timing = self.models.get(model_key(recipe, shape))
+        return timing if timing and precision in (None, timing.precision) else None
 
 
 def model_key(recipe: Recipe, shape: tuple[int, ...]) -> str:
@@ -85,7 +84,7 @@ def model_key(recipe: Recipe, shape: tuple[int, ...]) -> str:
 
 
 def interpolate(curve: Curve, size: float) -> float:
-    """Linear between the sizes that were timed, and beyond the largest."""
+    """Interpolate linearly between the timed sizes, and extrapolate beyond the largest."""
     points = sorted((float(x), y) for x, y in curve.items())
     for (x0, y0), (x1, y1) in zip(points, points[1:], strict=False):
         if x0 <= size <= x1:
@@ -98,14 +97,14 @@ def interpolate(curve: Curve, size: float) -> float:
 
 
 def step_kind(recipe: Recipe) -> str:
-    """All that decides what a step costs, apart from the model and the batch."""
+    """A name for the settings that decide a step's cost, apart from the model and batch size."""
     steps = f"-{recipe.attack.steps}" if recipe.attack else ""
     awp = "+awp" if recipe.optimizer.rho else ""
     return f"{recipe.method.identity()['function']}{steps} {recipe.optimizer.algorithm}{awp}"
 
 
 def share_of_eager(timing: Timing, mode: str, batch_size: int) -> float:
-    """A mode's time for a step over eager's, at the nearest batch size at which it was timed."""
+    """A mode's step time divided by the eager step time, at the nearest timed batch size."""
     if mode == "eager" or mode not in timing.modes:
         return 1.0
     steps = timing.modes[mode].steps
@@ -116,7 +115,7 @@ def share_of_eager(timing: Timing, mode: str, batch_size: int) -> float:
 def choose_mode(
     setting: bool | str, on_gpu: bool, timing: Timing | None, recipe: Recipe, images: int
 ) -> str:
-    """What the `compile` setting means for a run. With `auto`, the time to set a mode up counts."""
+    """The mode that `compile` selects for a run. `auto` picks the fastest, including setup time."""
     if setting is True:
         return "compiled"
     if setting == "graph" and on_gpu:
@@ -124,9 +123,8 @@ def choose_mode(
     if setting != "auto" or timing is None or not recipe.method.built_in:
         return "eager"
     step = interpolate(timing.modes["eager"].steps, recipe.batch_size)
-    eager = (
-        step * timing.kinds.get(step_kind(recipe), 1) * recipe.epochs * images / recipe.batch_size
-    )
+    step *= timing.kinds.get(step_kind(recipe), 1)
+    eager = step * recipe.epochs * images / recipe.batch_size
     seconds = {
         name: mode.setup_seconds + eager * share_of_eager(timing, name, recipe.batch_size)
         for name, mode in timing.modes.items()
@@ -144,13 +142,13 @@ def load(out: Path, hardware: Hardware) -> Profile | None:
 
 
 def load_all(out: Path) -> list[Profile]:
-    """The newest first."""
-    found = filter(None, map(_read, out.glob("profiles/[!.]*.json")))
-    return sorted(found, key=lambda profile: -profile.time)
+    """All readable profiles, with the newest first."""
+    profiles = filter(None, map(_read, out.glob("profiles/[!.]*.json")))
+    return sorted(profiles, key=lambda profile: -profile.time)
 
 
 def inherit(timing: Timing, old: Timing) -> None:
-    """Keep what an earlier calibration found, until this one finds it again."""
+    """Fill the gaps in `timing` from an earlier calibration, until they are measured again."""
     for name, curve in old.measures.items():
         timing.measures[name] = curve | timing.measures.get(name, {})
     if (old.reference, old.batch_size) == (timing.reference, timing.batch_size):
@@ -165,11 +163,11 @@ def inherit(timing: Timing, old: Timing) -> None:
 
 
 def save(out: Path, profile: Profile) -> Path:
-    """What the file holds of other models is kept."""
+    """Write the profile, and keep the stored timings of other models."""
     path = path_of(out, profile.hardware)
     with exclusive(path.with_name(".lock"), "saving a profile"):
-        whole = replace(profile, models=(_read(path) or profile).models | profile.models)
-        write_json(path, {"format": FORMAT, "profile": to_record(whole)})
+        merged = replace(profile, models=(_read(path) or profile).models | profile.models)
+        write_json(path, {"format": FORMAT, "profile": to_record(merged)})
     return path
 
 
@@ -180,9 +178,7 @@ def _read(path: Path) -> Profile | None:
         return from_record(Profile, record["profile"]) if record else None
     except (Refusal, KeyError, TypeError, ValueError) as error:
         cause = first_line(error).partition(" It was left")[0]
-        log.warning(
-            "The profile %s is ignored; calibrate again to replace it. %s", path.name, cause
-        )
+        log.warning("The profile %s is ignored. Calibrate again to fix it. %s", path.name, cause)
         return None
 
 

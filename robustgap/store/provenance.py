@@ -1,4 +1,4 @@
-"""Which code made a result."""
+"""The versions and the git commit of the code that produced a result."""
 
 import platform
 import subprocess
@@ -9,7 +9,7 @@ from typing import Any
 import robustgap
 from robustgap.config.conf_files import PACKAGE_DIR
 
-COMMIT_FILE = "COMMIT"  # in the copy of the package that jobs run
+COMMIT_FILE = "COMMIT"  # holds the commit in the copy of the package that SLURM jobs run
 
 
 @cache

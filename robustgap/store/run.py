@@ -13,15 +13,8 @@ from filelock import FileLock, Timeout
 
 from robustgap.config import Labels, Recipe
 from robustgap.errors import Refusal
-from robustgap.store.files import (
-    TEMPORARY,
-    damaged,
-    exclusive,
-    parsing,
-    read_json,
-    write_json,
-    write_text,
-)
+from robustgap.store import files
+from robustgap.store.files import parsing, read_json, write_json, write_text
 from robustgap.store.serialization import from_record, to_record
 
 FORMAT = 1
@@ -33,19 +26,19 @@ History = list[dict[str, float]]
 
 @dataclass(frozen=True)
 class Result:
-    """How a training ended. It is written last, so its presence means that all else is there."""
+    """How a training ended. It is written last, so if it exists, the training is complete."""
 
     status: str  # done or diverged
-    epochs: int  # those completed
-    best_epoch: int | None  # None if there was nothing to select on
+    epochs: int  # the number of completed epochs
+    best_epoch: int | None  # None if there were no images to select the best epoch on
     flags: tuple[str, ...] = ()
     train_seconds: float = 0.0
-    seconds: float = 0.0  # with the evaluations between epochs
+    seconds: float = 0.0  # including the evaluations between epochs
 
     @property
     def divergence(self) -> str:
         if "parent_diverged" in self.flags:
-            return "the run that was to give its data diverged"
+            return "the run that should have produced its data diverged"
         return f"the loss was not finite in epoch {self.epochs + 1}"
 
     def epoch_of(self, checkpoint: str) -> int | None:
@@ -63,7 +56,7 @@ class RunStatus:
     stage: str | None = None  # what the run needs next: train, measure, or nothing
     epoch: int | None = None  # the number of completed epochs
     epochs: int | None = None
-    cause: str | None = None  # of a failure, a divergence, damage or a wait
+    cause: str | None = None  # why the run failed, diverged, is damaged or is waiting
     job: str | None = None
     log: str | None = None
     unmeasured: int = 0  # the missing measures of a trained run, summed over its checkpoints
@@ -71,11 +64,11 @@ class RunStatus:
 
 
 def read_versioned(path: Path) -> dict[str, Any] | None:
-    """Read a record that states its format, refusing one that a later release wrote."""
+    """Read a JSON file with a format number. A file from a newer release is refused."""
     record = read_json(path)
     if record is not None:
         if not isinstance(record.get("format"), int):
-            raise damaged(path, "it states no format")
+            raise files.damaged(path, "it has no format number")
         if record["format"] > FORMAT:
             raise Refusal(
                 f"{path} has format {record['format']}, and this robustgap reads up to format "
@@ -103,14 +96,14 @@ class Run:
         return self.folder / "measures" / checkpoint
 
     def record(self) -> dict[str, Any] | None:
-        """run.json, or None if the run has not started."""
+        """The content of run.json, or None if the run has not started."""
         return read_versioned(self.folder / "run.json")
 
     def save_record(self, record: dict[str, Any]) -> None:
         write_json(self.folder / "run.json", to_record({"format": FORMAT, **record}))
 
     def started(self) -> dict[str, Any]:
-        """run.json, which must be there."""
+        """The content of run.json. A run without that file is refused."""
         record = self.record()
         if record is None:
             raise Refusal(f"{self.folder} has no run.json. `robustgap status` lists the runs.")
@@ -122,7 +115,7 @@ class Run:
             return from_record(Recipe, record["recipe"]), record["labels"]
 
     def result(self) -> Result | None:
-        """None until the training has ended."""
+        """The result, or None if the training has not ended."""
         self.record()  # refuses a newer format
         path = self.folder / "result.json"
         with parsing(path):
@@ -163,7 +156,7 @@ class Run:
         write_json(self.folder / "failure.json", {"stage": stage, "cause": cause, "log": str(path)})
 
     def save_failure_from_outside(self, stage: str, cause: str, trace: str) -> None:
-        """For a failure that the lock's holder cannot save, such as its own death."""
+        """Save a failure that the run's own process could not, for example because it died."""
         with suppress(Refusal, OSError):
             self.record()  # refuses a newer format, which must not be written to
             if not self.busy():
@@ -176,9 +169,9 @@ class Run:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Be the folder's only writer."""
-        with exclusive(self.folder / ".lock", f"working on {self.folder}"):
-            for leftover in self.folder.rglob(TEMPORARY):
+        """Lock the folder, so that no other process writes to it."""
+        with files.exclusive(self.folder / ".lock", f"working on {self.folder}"):
+            for leftover in self.folder.rglob(files.TEMPORARY):
                 leftover.unlink()
             yield
 

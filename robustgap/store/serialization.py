@@ -1,4 +1,4 @@
-"""Frozen dataclasses to JSON and back. Reading imports nothing that the JSON names."""
+"""Convert dataclasses to JSON and back. Reading never imports anything that the JSON names."""
 
 import dataclasses
 import types
@@ -20,7 +20,7 @@ def to_record(value: Any) -> Any:
 
 
 def from_record(kind: type[T], record: Any) -> T:
-    """Raises TypeError if the record has another shape."""
+    """Rebuild a dataclass. Raises TypeError if the record does not have its structure."""
     return _convert(kind, record)
 
 

@@ -1,6 +1,6 @@
 """The plan that a study last ran with, kept so that `status` and `analyze` need only its name."""
 
-import dataclasses
+from dataclasses import replace
 from pathlib import Path
 
 from robustgap.config import MeasureConfig, Plan
@@ -18,24 +18,24 @@ def save_plan(out: Path, plan: Plan) -> None:
     # Most tasks share their measures, which are stored once and referred to by position.
     shared = list({id(task.measuring): task.measuring for task in plan.tasks}.values())
     positions = {id(measuring): position for position, measuring in enumerate(shared)}
-    record = to_record(dataclasses.replace(plan, tasks=()))
+    record = to_record(replace(plan, tasks=()))
     record["tasks"] = [
         to_record(vars(task) | {"measuring": positions[id(task.measuring)]}) for task in plan.tasks
     ]
-    whole = {"format": FORMAT, "measurings": to_record(shared), "plan": record}
-    write_json(study_folder(out, plan.name) / "plan.json", whole)
+    content = {"format": FORMAT, "measurings": to_record(shared), "plan": record}
+    write_json(study_folder(out, plan.name) / "plan.json", content)
 
 
 def load_plan(out: Path, name: str) -> Plan | None:
     path = study_folder(out, name) / "plan.json"
-    whole = read_versioned(path)
-    if whole is None:
+    content = read_versioned(path)
+    if content is None:
         return None
     with parsing(path):
-        shared = [from_record(MeasureConfig, measuring) for measuring in whole["measurings"]]
-        for task in whole["plan"]["tasks"]:
+        shared = [from_record(MeasureConfig, measuring) for measuring in content["measurings"]]
+        for task in content["plan"]["tasks"]:
             task["measuring"] = shared[task["measuring"]]
-        return from_record(Plan, whole["plan"])
+        return from_record(Plan, content["plan"])
 
 
 def study_names(out: Path) -> list[str]:
@@ -52,6 +52,6 @@ def require_plan(out: Path, name: str) -> Plan:
 
 
 def check_report_name(out: Path, name: str) -> None:
-    """Another table must not take the place of a study's own."""
+    """Refuse a report name that would overwrite a study's report."""
     if name in study_names(out):
         raise Refusal(f"The report '{name}' belongs to the study of that name. Give another name=.")

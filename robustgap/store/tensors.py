@@ -22,7 +22,7 @@ def save_tensors(path: Path, tensors: Mapping[str, torch.Tensor], **notes: Any) 
 
 
 def cpu_copy(tensors: Mapping[str, torch.Tensor]) -> Tensors:
-    """Copies that safetensors takes: it refuses channels-last and shared memory."""
+    """Contiguous CPU copies, because safetensors refuses channels-last and shared memory."""
     return {
         name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
         for name, tensor in tensors.items()
@@ -30,9 +30,9 @@ def cpu_copy(tensors: Mapping[str, torch.Tensor]) -> Tensors:
 
 
 def write_tensors(path: Path, plain: Tensors, **notes: Any) -> None:
-    """Like `save_tensors`, for what `host_copy` gave."""
+    """Like `save_tensors`, for tensors that `cpu_copy` has already copied."""
     text = json.dumps(notes)
-    # One entry only: safetensors writes several in a random order.
+    # The metadata has one entry, because safetensors would write several in a random order.
     write_bytes(path, save(plain, {"robustgap": f"{_checksum(plain, text)} {text}"}))
 
 

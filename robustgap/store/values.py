@@ -12,7 +12,7 @@ from robustgap.store.serialization import from_record, to_record
 
 @dataclass(frozen=True)
 class Value:
-    """One measured number. One that does not exist is NaN and has a `reason`."""
+    """One measured number. If it cannot be computed, it is NaN and has a `reason`."""
 
     value: float
     stderr: float | None = None
@@ -20,15 +20,14 @@ class Value:
     reason: str | None = None
     flags: tuple[str, ...] = ()  # such as "censored" or "zero_gradients"
     details: dict[str, float] = field(default_factory=dict)
-    per_example: tuple[float, ...] | None = None  # kept only where a report draws them
+    per_example: tuple[float, ...] | None = None  # stored only if a report plots them
 
     @classmethod
     def absent(cls, reason: str) -> "Value":
         return cls(math.nan, reason=reason)
 
 
-Values = dict[str, Value]
-"""By column name. Most measures give one column; the errors give several."""
+Values = dict[str, Value]  # by column name. Most measures give one column, and the errors several.
 
 
 def _file(measuring: MeasureConfig, name: str) -> str:
@@ -52,7 +51,7 @@ def save(folder: Path, measuring: MeasureConfig, name: str, values: Values) -> N
 
 
 def load(folder: Path, measuring: MeasureConfig, name: str) -> Values:
-    """One measure's columns; none if it has not been taken with these settings."""
+    """One measure's columns. They are empty if it has not been computed with these settings."""
     path = folder / _file(measuring, name)
     record = read_json(path)
     if record is None:

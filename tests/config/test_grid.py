@@ -57,6 +57,7 @@ def test_interpolations_follow_the_grid():
     "arg, same",
     [
         ("grid.seed=[0,1]", True),
+        ("~measures", True),
         ("model.width=8", False),
         ("grid.epochs=[2]", False),
         ("probe.eps=2/255", False),

@@ -1,7 +1,7 @@
 import pytest
 from helpers import composed
 
-from robustgap.config import grid
+from robustgap.config import AnalysisSettings, grid, measure_sources
 from robustgap.config.component import Component
 from robustgap.config.recipe import Attack, AugmentationConfig, OptimizerConfig
 from robustgap.errors import Refusal
@@ -31,6 +31,27 @@ def test_settings_work_as_people_type_them():
     assert task("early_stop=on").checkpoints == ("best",)
 
 
+def test_the_settings_of_methods_and_measures_are_hashed_and_stored_as_given():
+    parsed = task("method=trades", "measures.average_flat.rho='0.5'")
+    assert repr(parsed.recipe.method.params) == "{'beta': 6}"
+    assert parsed.measuring.measures["average_flat"].params["rho"] == "0.5"
+
+
+def test_a_large_seed_may_be_written_as_a_float():
+    assert task("seed=1e20").recipe.seed == 10**20
+
+
+def test_a_threshold_must_be_a_number():
+    with pytest.raises(Refusal, match="robust_threshold=1/2.*a number"):
+        AnalysisSettings(robust_threshold="1/2")
+
+
+def test_a_stored_run_accepts_no_added_settings():
+    stored, config = task(), composed("run=a", "++dataset.path=x", verb="measure")
+    with pytest.raises(Refusal, match="run=ID fixes the recipe"):
+        measure_sources.stored_task(config, stored.recipe, stored.labels, has_best=True)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "args, message",
@@ -43,6 +64,10 @@ def test_settings_work_as_people_type_them():
         ("lr=nan", "lr=nan.*finite"),
         ("epochs=true", "epochs=True.*an integer"),
         ("epochs=2.5", "epochs=2.5.*an integer"),
+        ("epochs=6/2", "epochs=6/2.*an integer"),
+        ("seed='3'", "seed=3.*an integer"),
+        ("+extra_data.sise=9", "Did you mean 'size'"),
+        ("method=trades method.beta='6'", "method.beta=6.*a number"),
         ("lr=fast", "lr=fast.*a number"),
         ("milestones=0.5", "milestones=0.5.*a list"),
         ("milestones=[100,150]", "milestones=.*Each entry.*less than 1"),

@@ -1,4 +1,4 @@
-"""Small made-up stand-ins for named data, in the form that `prepare` leaves."""
+"""Small synthetic stand-ins for named data, in the form that `prepare` writes."""
 
 from pathlib import Path
 

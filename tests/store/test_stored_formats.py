@@ -1,4 +1,4 @@
-"""What earlier releases stored opens whole, under the same ids."""
+"""The files that earlier releases stored can still be read, and have the same ids."""
 
 import dataclasses
 import shutil

@@ -28,8 +28,8 @@ class Sizes:
 
 @dataclass(frozen=True)
 class DatasetInfo:
-    read: Callable[[Dataset, Path], Streams]  # gets the data set's settings, and data_dir
-    sizes: Sizes | None = None  # before splitting. None if only the files can tell.
+    read: Callable[[Dataset, Path], Streams]  # is called with the data set's settings and data_dir
+    sizes: Sizes | None = None  # before splitting. None if they must be read from the files.
     source: str | None = None  # where `prepare` gets it. None if it needs no preparing.
     crop: int | None = None  # the side of the model's input, if the stored images are larger
 
@@ -42,7 +42,7 @@ def dataset_info(name: str) -> DatasetInfo:
 
 @cache
 def dataset_sizes(dataset: Dataset) -> Sizes:
-    """The sizes of a run's splits. The files of a named data set need not be there."""
+    """The sizes of a run's splits. A named data set does not have to be downloaded for this."""
     info = dataset_info(dataset.name)
     if (full := info.sizes) is None:
         train, test = info.read(dataset, Path()).values()
@@ -53,7 +53,5 @@ def dataset_sizes(dataset: Dataset) -> Sizes:
 
 @cache
 def _all_datasets() -> dict[str, DatasetInfo]:
-    modules = (
-        import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__)
-    )
+    modules = (import_module(f"{__name__}.{m.name}") for m in pkgutil.iter_modules(__path__))
     return {name: info for m in modules for name, info in getattr(m, "DATASETS", {}).items()}

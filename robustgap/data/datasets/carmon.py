@@ -1,7 +1,7 @@
 """The 500,000 pseudo-labelled Tiny Images of Carmon et al. (2019), which come as a pickle.
 
-The pickle calls nothing, not even numpy: the names that numpy writes are mapped to inert records,
-any other name is refused, and the two arrays are then made from their raw bytes.
+Loading the pickle runs no code, not even numpy's. The names that numpy writes are mapped to plain
+placeholder classes, any other name is refused, and the two arrays are built from their raw bytes.
 """
 
 import pickle
@@ -26,7 +26,7 @@ def not_prepared(dataset: Dataset, extra: ExtraData, data_dir: Path) -> str:
     source = (
         f"Convert {path} with"
         if path.is_file()
-        else f"Download {CARMON_FILE} by the link in the README of the GitHub repository "
+        else f"Download {CARMON_FILE} from the link in the README of the GitHub repository "
         f"yaircarmon/semisup-adv, save it as {path}, and run"
     )
     return (
@@ -52,8 +52,8 @@ def read(dataset: Dataset, extra: ExtraData, data_dir: Path) -> Streams:
         except Exception as error:  # a damaged pickle can raise nearly anything
             cause = f"it has no entry {error}" if isinstance(error, KeyError) else error
             raise Refusal(
-                f"Cannot read {path} ({cause}). It should be a whole copy of {CARMON_FILE}, with "
-                "the arrays data and extrapolated_targets: download it again."
+                f"Cannot read {path} ({cause}). It should be a complete copy of {CARMON_FILE}, "
+                "with the arrays data and extrapolated_targets: download it again."
             ) from None
     y = canonical_labels(y, f"extrapolated_targets in {path}")
     stream = canonical_stream(ImageStream.of(x, y).chunks, x.shape, y, f"data in {path}")
@@ -90,7 +90,7 @@ class _Array:
 
 
 def _text(text: str, _encoding: str) -> str:
-    """Protocol 2 writes bytes as text, which `build` turns back."""
+    """Pickle protocol 2 stores bytes as text. `_Array.build` converts them back."""
     return text
 
 

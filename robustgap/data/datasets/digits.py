@@ -15,7 +15,7 @@ TEST_IMAGES = 645
 
 def read(_dataset: Dataset, _data_dir: Path) -> Streams:
     table = _table()
-    # Seventeen grey levels are exact in float32, and would be rounded in uint8.
+    # The digits have 17 grey levels, which are exact in float32, and would be rounded in uint8.
     x = (table[:, :64] / 16).astype(np.float32).reshape(-1, 1, 8, 8)
     order = shuffled(len(table), 0, "digits")
     parts = {"train": np.sort(order[TEST_IMAGES:]), "test": np.sort(order[:TEST_IMAGES])}
@@ -23,7 +23,7 @@ def read(_dataset: Dataset, _data_dir: Path) -> Streams:
 
 
 def _table() -> np.ndarray:
-    """A row an image: 64 pixels, then the label."""
+    """One row per image, with its 64 pixels and then its label."""
     # Importing scikit-learn takes longer than a run on the digits, so look for its file first.
     package = find_spec("sklearn")
     if package and package.origin:

@@ -1,4 +1,4 @@
-"""Read a user's image folder: `train/<class>/*`, and `test/` or `val/` alike."""
+"""Read a user's image folder: `train/<class>/*`, and `test/<class>/*` or `val/<class>/*`."""
 
 import os
 import unicodedata
@@ -17,7 +17,7 @@ from robustgap.data.datasets import DatasetInfo
 from robustgap.errors import Refusal
 
 SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
-# Named, because some of Pillow's other decoders run outside programs on a file.
+# Only these formats are allowed, because some of Pillow's other decoders run external programs.
 FORMATS = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
 GREY_MODES = {"1", "L", "LA", "I;16"}
 
@@ -30,7 +30,7 @@ def read(dataset: Dataset, _data_dir: Path) -> Streams:
     parts = {"train": _by_class(root / "train"), "test": _by_class(test)}
     classes = sorted(parts["train"])
     if unknown := sorted(parts["test"].keys() - parts["train"].keys()):
-        raise Refusal(f"{test / unknown[0]} is not a class of {root / 'train'}. Name them alike.")
+        raise Refusal(f"{test / unknown[0]} is not a class of {root / 'train'}. Rename it.")
     if len(classes) < 2:
         raise Refusal(f"{root / 'train'} has only one class. A classifier needs two or more.")
     shape = _shape([file for part in parts.values() for files in part.values() for file in files])
@@ -45,7 +45,7 @@ def stream(
     shape: tuple[int, int, int],
     pixels: Callable[[Image.Image, int], np.ndarray],
 ) -> ImageStream:
-    """The files of each class in turn. `pixels(image, channels)` gives an HWC or HW array."""
+    """Stream the files class by class. `pixels(image, channels)` returns an HWC or HW array."""
     files = [file for members in by_class for file in members]
     y = np.repeat(np.arange(len(by_class)), [len(members) for members in by_class])
 
@@ -54,7 +54,7 @@ def stream(
             return np.atleast_3d(pixels(image, shape[0])).transpose(2, 0, 1)
 
     def chunks() -> Iterator[np.ndarray]:
-        # Pillow decodes and resizes outside the interpreter's lock.
+        # Threads help, because Pillow releases the GIL while it decodes and resizes.
         with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
             for span in chunk_slices(len(files), shape):
                 yield np.stack(list(pool.map(decode, files[span])))
@@ -66,11 +66,11 @@ def image_files(folder: Path) -> list[Path]:
     files = [file for file in visible_files(folder) if file.suffix.lower() in SUFFIXES]
     if not files:
         raise Refusal(f"{folder} holds no images ({' '.join(sorted(SUFFIXES))}). Add some.")
-    return sorted(files, key=lambda file: _spelling(file.as_posix()))
+    return sorted(files, key=lambda file: _normalized(file.as_posix()))
 
 
-def _spelling(name: str) -> str:
-    """macOS and Linux write accented letters differently."""
+def _normalized(name: str) -> str:
+    """One Unicode form for a name, because macOS and Linux encode accented letters differently."""
     return unicodedata.normalize("NFC", name)
 
 
@@ -78,11 +78,11 @@ def _by_class(part: Path) -> dict[str, list[Path]]:
     folders = [entry for entry in part.iterdir() if entry.is_dir() and entry.name[0] != "."]
     if not folders:
         raise Refusal(f"{part} has no class folders. Put the images in {part}/<class>/.")
-    return {_spelling(folder.name): image_files(folder) for folder in folders}
+    return {_normalized(folder.name): image_files(folder) for folder in folders}
 
 
 def _shape(files: list[Path]) -> tuple[int, int, int]:
-    """One channel if every file is grey, else three. Only headers are read."""
+    """The images' shape, from the headers. It has one channel if all are grey, and else three."""
     grey, size = True, (0, 0)
     for file in files:
         with _opened(file) as image:
@@ -94,7 +94,7 @@ def _shape(files: list[Path]) -> tuple[int, int, int]:
                     f"{size[0]}x{size[1]}. Resize all images to one size."
                 )
             if image.mode.startswith(("I", "F")) and image.mode != "I;16":
-                raise Refusal(f"{file} has pixels of no fixed range. Save it with 8 bits a value.")
+                raise Refusal(f"{file} has pixels of no fixed range. Save it as an 8-bit image.")
     return 1 if grey else 3, size[1], size[0]
 
 

@@ -35,20 +35,19 @@ CLASSES = {
 def read(dataset: Dataset, data_dir: Path) -> Streams:
     """Pool ImageNet's training and validation images, then split each class at random.
 
-    The paper counts 66,594 images, and 50 training folders hold at most 65,000, so it pools too.
+    The paper must pool them too: it has 66,594 images, and 50 training folders hold 65,000 at most.
     """
     if not dataset.path:
         raise Refusal(cache.not_prepared(SOURCE, data_dir, dataset))
     root = absolute_path(dataset.path)
     parts: dict[str, list[list[Path]]] = {"train": [], "test": []}
     for name, wnids in CLASSES.items():
-        files = [
-            file for wnid in wnids for part in ("train", "val") for file in _files(root, part, wnid)
-        ]
+        folders = (root / part / wnid for wnid in wnids for part in ("train", "val"))
+        files = [file for path in folders for file in _files(path)]
         if len(files) <= TRAIN_PER_CLASS:
             raise Refusal(
                 f"{root} has {len(files):,} images of the class {name} ({' '.join(wnids)}), but "
-                f"{TRAIN_PER_CLASS:,} are needed for training alone. Use a whole copy of ImageNet."
+                f"{TRAIN_PER_CLASS:,} are needed for training alone. Use a full copy of ImageNet."
             )
         order = shuffled(len(files), 0, name)
         train, rest = order[:TRAIN_PER_CLASS], order[TRAIN_PER_CLASS:]
@@ -57,17 +56,17 @@ def read(dataset: Dataset, data_dir: Path) -> Streams:
     return {part: folder.stream(files, (3, SIDE, SIDE), _pixels) for part, files in parts.items()}
 
 
-def _files(root: Path, part: str, wnid: str) -> list[Path]:
-    if not (root / part / wnid).is_dir():
+def _files(path: Path) -> list[Path]:
+    if not path.is_dir():
         raise Refusal(
-            f"There is no folder {root / part / wnid}. dataset.path must be ImageNet (ILSVRC 2012) "
+            f"There is no folder {path}. dataset.path must be ImageNet (ILSVRC 2012) "
             "with both train/ and val/ sorted into a folder for each class."
         )
-    return folder.image_files(root / part / wnid)
+    return folder.image_files(path)
 
 
 def _pixels(image: Image.Image, _channels: int) -> np.ndarray:
-    """The central square after the short side is resized, rounded as torchvision rounds."""
+    """Resize the short side and crop the centre, with the same rounding as torchvision."""
     width, height = (SIDE * side // min(image.size) for side in image.size)
     small = image.convert("RGB").resize((width, height), Image.Resampling.BILINEAR)
     left, top = round((width - SIDE) / 2), round((height - SIDE) / 2)

@@ -51,7 +51,7 @@ def read(dataset: Dataset, data_dir: Path) -> Streams:
 
 
 def _unpacked_copy(dataset: Dataset, data_dir: Path, target: Path) -> bytes | None:
-    """What the archive `target` should hold, from any intact copy, packed or not."""
+    """The unpacked content of the archive `target`, from any intact local copy, or else None."""
     for name in (target, target.with_suffix("")):
         for copy in download.local_copies(dataset, data_dir, name):
             with suppress(gzip.BadGzipFile, EOFError, zlib.error):

@@ -25,7 +25,7 @@ def read(dataset: Dataset, _data_dir: Path) -> Streams:
     if train.shape != test.shape:
         raise Refusal(
             f"{path} has training images of {describe_shape(train.shape)} but test images of "
-            f"{describe_shape(test.shape)}. Give both one shape."
+            f"{describe_shape(test.shape)}. Give both the same shape."
         )
     check_classes(train.y, test.y, str(path))
     return streams
@@ -43,9 +43,9 @@ def _stream(path: Path, images: str, labels: str) -> ImageStream:
 
     def chunks() -> Iterator[np.ndarray]:
         with _member(path, images) as file:
-            if by_column:  # no image is stored in one piece
-                whole = npy.read_array(file, allow_pickle=False)
-                yield from (whole[span] for span in chunk_slices(shape[0], shape[1:]))
+            if by_column:  # in Fortran order, an image is not stored contiguously
+                array = npy.read_array(file, allow_pickle=False)
+                yield from (array[span] for span in chunk_slices(shape[0], shape[1:]))
                 return
             _header(file)
             for span in chunk_slices(shape[0], shape[1:]):
