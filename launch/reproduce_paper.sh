@@ -1,16 +1,16 @@
 #!/usr/bin/env bash
-# From nothing to the tables of Kim et al.: prepare the data, calibrate one GPU, show the
-# measured price, and submit the study to SLURM.
+# Reproduces the tables of Kim et al. It prepares the data, calibrates one GPU, shows the
+# estimated cost, and submits the study to SLURM.
 #
 #   launch/reproduce_paper.sh dry_run=true                  the plan and its cost; writes nothing
-#   launch/reproduce_paper.sh --calibrate                   check a GPU and price the study; stop there
+#   launch/reproduce_paper.sh --calibrate                   only check a GPU and estimate the cost
 #   launch/reproduce_paper.sh cluster.partition=gpu         all 1,344 models
 #   launch/reproduce_paper.sh 'grid.extra_data=[none]'      without the 500,000 extra images
 #   launch/reproduce_paper.sh cluster=mysite                with launch/cluster/mysite.yaml
 #   launch/reproduce_paper.sh study=tian_cifar10            the study of Tian and Mao
-#   launch/reproduce_paper.sh study=demo cluster=local      a rehearsal on this machine
+#   launch/reproduce_paper.sh study=demo cluster=local      a small test on this machine
 #
-# Overrides go to every step. Run again, it does only what is missing.
+# Overrides are passed to every step. If you run the script again, it does only what is missing.
 # It uses $PYTHON, or the active virtual environment, or the checkout's .venv, or python3.
 set -euo pipefail
 
@@ -24,10 +24,10 @@ for argument in "$@"; do
   case $argument in
     -h | --help) sed -n '2,/^set /s/^# \{0,1\}//p' "$script"; exit ;;
     --calibrate) steps=calibrate; continue ;;
-    minutes=*) minutes=$argument; continue ;; # a setting of calibrate alone
+    minutes=*) minutes=$argument; continue ;; # only calibrate accepts this setting
     study=*) study=$argument; continue ;;
     cluster=*) cluster=$argument; continue ;;
-    --config-dir | --config-dir=* | -cd) sites= ;; # Hydra takes only one
+    --config-dir | --config-dir=* | -cd) sites= ;; # Hydra accepts only one --config-dir
     dry_run=[Tt]rue | cancel=[Tt]rue) steps=study ;;
   esac
   overrides+=("$argument")
@@ -40,7 +40,7 @@ if [[ -z ${PYTHON:-} ]]; then
 fi
 export PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH}
 if ! "$PYTHON" -c "import hydra, submitit" 2>/dev/null; then
-  echo "error: $PYTHON lacks robustgap's dependencies. Run 'pip install -e $root', or set PYTHON." >&2
+  echo "error: $PYTHON does not have robustgap's dependencies. Run 'pip install -e $root', or set PYTHON." >&2
   exit 2
 fi
 
@@ -48,10 +48,10 @@ if [[ $steps == all ]]; then
   "$PYTHON" -m robustgap.prepare "$@"
 fi
 if [[ $steps != study ]]; then
-  price=$("$PYTHON" -m robustgap.study "$@" dry_run=true json=true)
-  if [[ $steps == calibrate || $price == *'"calibrated": false'* ]]; then
+  estimate=$("$PYTHON" -m robustgap.study "$@" dry_run=true json=true)
+  if [[ $steps == calibrate || $estimate == *'"calibrated": false'* ]]; then
     "$PYTHON" -m robustgap.calibrate "$@" ${minutes:+"$minutes"}
-    # Without the sbatch scripts, which follow the first empty line.
+    # Leave out the sbatch scripts, which follow the first empty line.
     "$PYTHON" -m robustgap.study "$@" dry_run=true | sed '/^$/,$d; /^This was a dry run/d'
   fi
   if [[ $steps == calibrate ]]; then exit; fi

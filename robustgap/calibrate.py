@@ -31,11 +31,8 @@ def calibrate(config: Config) -> None:
     for key in "dry_run", "json", "cancel":
         if settings[key]:
             raise Refusal(f"{key}=true is a setting of `robustgap study`. Remove it.")
-    runtime, site, plan = (
-        parse_runtime(settings),
-        cluster.parse_cluster(settings),
-        grid.expand(config),
-    )
+    runtime, site = parse_runtime(settings), cluster.parse_cluster(settings)
+    plan = grid.expand(config)
     seconds = 60 * parse(Minutes, settings["minutes"], "minutes")
     preflight.check_code(plan.tasks, runtime)
     if isinstance(site, cluster.Slurm):

@@ -1,4 +1,4 @@
-"""What is done, running, queued or failed, and why.
+"""Show which runs are done, running, queued or failed, and why.
 
 robustgap status                            every run under `out`
 robustgap status study=kim2023
@@ -24,20 +24,20 @@ from robustgap.scheduling.slurm.job_queue import Queue, read_queue
 from robustgap.store.run import STATES, Run, RunStatus
 from robustgap.store.studies import require_plan, study_names
 
-Status = tuple[dict[str, Any], list[str]]  # for scripts, and for people
+Status = tuple[dict[str, Any], list[str]]  # a record for json=true, and lines of text
 
 
 def status(config: Config) -> None:
     settings = config.settings
     out, as_json = parse_runtime(settings).out, parse(Flag, settings["json"], "json")
     if config.choices["study"] or settings["name"] is not None:
-        record, lines = _of_study(cli.study_plan(config), out)
+        record, lines = _study_status(cli.study_plan(config), out)
     else:
-        record, lines = _of_everything(out)
+        record, lines = _overall_status(out)
     print(json.dumps(record, indent=1) if as_json else "\n".join(lines))
 
 
-def _of_study(plan: Plan, out: Path) -> Status:
+def _study_status(plan: Plan, out: Path) -> Status:
     queue = read_queue(out)
     statuses = run_statuses(plan.tasks, out, queue)
     report = console.report_status(plan.name, out, queue)
@@ -49,12 +49,12 @@ def _of_study(plan: Plan, out: Path) -> Status:
         console.report_line(report),
     ]
     if any(status.state in ("failed", "todo") for status in statuses):
-        lines.append("The study's command runs what is failed or to do, and nothing else.")
+        lines.append("If you repeat the study's command, it starts only the failed and to-do runs.")
     others = {"report": report, "stray_jobs": console.stray_jobs(plan, queue)}
     return record | others | _runs(statuses, queue), lines
 
 
-def _of_everything(out: Path) -> Status:
+def _overall_status(out: Path) -> Status:
     queue, lines = read_queue(out), []
     studies: dict[str, dict[str, Any]] = {}
     runs: dict[str, RunStatus] = {}
@@ -65,11 +65,11 @@ def _of_everything(out: Path) -> Status:
             studies[name] = {"error": str(error)}
             lines.append(f"Study {name}: {error}")
             continue
-        found = run_statuses(plan.tasks, out, queue)
-        studies[name] = {"counts": console.state_counts(found)}
-        lines += [console.headline(plan, found), *console.stray_job_lines(plan, queue)]
+        in_study = run_statuses(plan.tasks, out, queue)
+        studies[name] = {"counts": console.state_counts(in_study)}
+        lines += [console.headline(plan, in_study), *console.stray_job_lines(plan, queue)]
         # A run that two studies share is done only if it is done for both.
-        runs |= {s.id: s for s in found if s.id not in runs or runs[s.id].state == "done"}
+        runs |= {s.id: s for s in in_study if s.id not in runs or runs[s.id].state == "done"}
     unlisted = (f for f in sorted(out.glob("runs/[!.]*")) if f.is_dir() and f.name not in runs)
     statuses = [*runs.values(), *(run_status(Run(folder), None, queue) for folder in unlisted)]
     statuses.sort(key=lambda status: STATES.index(status.state))
@@ -82,7 +82,7 @@ def _of_everything(out: Path) -> Status:
         f"Runs under {out}: {console.tally(statuses) if statuses else 'none'}.",
     ]
     if queue.error and console.state_counts(statuses)["unknown"]:
-        lines.append(f"SLURM cannot be asked: {queue.error}.")
+        lines.append(f"SLURM cannot be reached: {queue.error}.")
     return {"studies": studies} | _runs(statuses, queue), lines
 
 

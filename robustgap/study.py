@@ -1,10 +1,10 @@
-"""Train, measure and report on a whole grid. Running it again does only what is missing.
+"""Train, measure and report on an entire grid. Running it again does only what is missing.
 
 robustgap study study=demo
 robustgap study study=demo 'grid.method=[at,trades]' 'grid.seed=[0,1,2]'
 robustgap study study=kim2023 dry_run=true                          the plan and its cost
-robustgap study study=kim2023 dry_run=true json=true                the same, for scripts
-robustgap study study=kim2023 cluster=slurm cluster.partition=gpu   submit, and return
+robustgap study study=kim2023 dry_run=true json=true                the same, as JSON
+robustgap study study=kim2023 cluster=slurm cluster.partition=gpu   submit the jobs and exit
 robustgap study study=kim2023 cancel=true
 """
 
@@ -39,21 +39,18 @@ def study(config: Config) -> None:
     runtime = parse_runtime(settings)
     is_dry, as_json, cancel = (parse(Flag, settings[k], k) for k in ("dry_run", "json", "cancel"))
     if as_json and not is_dry:
-        raise Refusal("json=true goes with dry_run=true. For progress: robustgap status json=true")
+        raise Refusal("json=true needs dry_run=true. For progress: robustgap status json=true")
     if cancel:
         if is_dry:
             raise Refusal("cancel=true has no dry run. `robustgap status` shows what is queued.")
         print(cancel_study(grid.study_name(config), runtime.out))
         return
-    site, analysis, plan = (
-        cluster.parse_cluster(settings),
-        parse_analysis(settings),
-        grid.expand(config),
-    )
+    site, analysis = cluster.parse_cluster(settings), parse_analysis(settings)
+    plan = grid.expand(config)
     if is_dry:
         with redirect_stdout(sys.stderr):  # a plug-in may print as it is imported
-            found = dry_run(plan, runtime, site, analysis)
-        print(json.dumps(found.record, indent=1) if as_json else "\n".join(found.lines))
+            record, lines = dry_run(plan, runtime, site, analysis)
+        print(json.dumps(record, indent=1) if as_json else "\n".join(lines))
         return
     failures = 0
     if isinstance(site, cluster.Local):
@@ -65,30 +62,24 @@ def study(config: Config) -> None:
 
     print(write_study_report(plan, runtime.out, run_statuses(plan.tasks, runtime.out), analysis))
     if failures:
-        sys.exit(f"{plural(failures, 'run')} failed. The same command retries what it can.")
+        sys.exit(f"{plural(failures, 'run')} failed. To retry, run the same command again.")
 
 
 def _run_here(plan: Plan, runtime: Runtime, site: cluster.Local) -> int:
-    """Returns how many runs failed or are damaged."""
+    """Run the study on this machine, and return how many runs failed or are damaged."""
     queue = read_queue(runtime.out, seconds=10)
-    if queued := sum(
-        bool(queue.live(t.id, "train") + queue.live(t.id, "measure")) for t in plan.tasks
-    ):
+    if queued := sum(bool(queue.all_live(task.id)) for task in plan.tasks):
         raise Refusal(
             f"SLURM has jobs for {plural(queued, 'run')} of this study, which would wait "
-            "for this machine. Add cluster=slurm, or end them first with cancel=true."
+            "for this machine. Add cluster=slurm, or cancel them first with cancel=true."
         )
     statuses = run_statuses(plan.tasks, runtime.out, NO_JOBS)
     pending = [task for task, s in zip(plan.tasks, statuses, strict=True) if s.stage]
     preflight.check(pending, runtime)
     slots = local.slots(runtime, site) if pending else []
     damaged = console.damaged_lines(statuses)
-    print(
-        console.headline(plan, statuses) + ("" if pending else " Nothing to train or measure."),
-        *damaged,
-        sep="\n",
-        flush=True,
-    )
+    note = "" if pending else " Nothing to train or measure."
+    print(console.headline(plan, statuses) + note, *damaged, sep="\n", flush=True)
     save_plan(runtime.out, plan)
     return local.run_all(pending, slots) + len(damaged)
 

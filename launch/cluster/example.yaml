@@ -1,7 +1,7 @@
 # A site file. Copy it to mysite.yaml in this folder, keep what you need, and give cluster=mysite:
 #   launch/reproduce_paper.sh cluster=mysite
 #   robustgap study --config-dir launch study=kim2023 cluster=mysite
-# Every name and figure here is an example. conf/cluster/slurm.yaml lists all the settings.
+# Every name and number here is an example. conf/cluster/slurm.yaml lists all the settings.
 defaults:
   - slurm
 
@@ -20,7 +20,7 @@ setup: # runs before Python, in every job
 # Some models need more than the rest.
 models:
   resnet18:
-    runs_per_gpu: 2 # as `robustgap calibrate` advises
+    runs_per_gpu: 2 # use the value that `robustgap calibrate` recommends
   wrn34_10:
     time: "1-00:00:00"
     mem: 32G
@@ -30,9 +30,9 @@ measure:
   time: "04:00:00"
 report:
   partition: cpu
-  qos: null # no flag
+  qos: null # passes no --qos to sbatch
   mem: 8G
   setup: []
 
 max_jobs: 1000 # the site's limit on one user's jobs; runs share jobs to stay under it
-parallel: 32 # of one array at a time, to leave some GPUs for others
+parallel: 32 # the most jobs of one array that run at once, to leave some GPUs for others

@@ -1,1 +1,1 @@
-"""`robustgap calibrate`: trials on made-up images that check a device and time a study on it."""
+"""`robustgap calibrate`: trials on synthetic images that check a device and time a study on it."""

@@ -1,4 +1,4 @@
-"""The trials of a calibration, the most useful first, within its time."""
+"""Runs the trials of a calibration within a time limit, starting with the most useful ones."""
 
 import dataclasses
 import shutil
@@ -7,6 +7,7 @@ import uuid
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from robustgap.calibration import trials
@@ -18,14 +19,16 @@ from robustgap.store import profiles
 from robustgap.store.profiles import Profile, Timing
 from robustgap.store.run import Run
 
-SPARE_SECONDS = 20  # for this command's own start and end
-COUNTS_ON_A_GPU, MOST_ON_A_CPU = (1, 2, 3, 4, 6, 8), 16  # of runs that are tried at once
-WORTH_SHARING = 1.1  # the gain in throughput for which more runs are advised
+SPARE_SECONDS = 20  # reserved for this command's own start-up and exit
+GPU_RUN_COUNTS, MAX_CPU_RUNS = (1, 2, 3, 4, 6, 8), 16  # the numbers of runs to try at once
+MIN_GAIN = 1.1  # more runs at once are recommended only if they raise throughput by this factor
+
+_say = partial(print, flush=True)
 
 
 @dataclasses.dataclass
 class Model:
-    """The runs of a study that one timing serves."""
+    """The tasks of a study that have the same model, and therefore share one timing."""
 
     key: str
     tasks: list[Task]
@@ -40,7 +43,7 @@ class Model:
 
     @property
     def reference(self) -> Recipe:
-        """Its step stands for the others: the longest attack, by a built-in method if possible."""
+        """The baseline recipe. It has a built-in method if possible, and the longest attack."""
         recipe = max(
             (task.recipe for task in self.tasks),
             key=lambda r: (r.method.built_in, r.attack.steps if r.attack else 0, -flops.passes(r)),
@@ -52,7 +55,7 @@ class Model:
 def calibrate(
     plan: Plan, runtime: Runtime, seconds: float, workers: int, cores: int, on_slurm: bool = False
 ) -> bool:
-    """`runtime` is one worker's. Returns whether every model was timed."""
+    """Calibrate with the runtime of one worker, and return whether every model was timed."""
     deadline = time.monotonic() + seconds - min(SPARE_SECONDS, seconds / 10)
 
     def left() -> float:
@@ -60,24 +63,24 @@ def calibrate(
 
     check = trials.run("device_check.check_device", left(), runtime, plan.tasks[0].recipe)
     if check.failure:
-        raise Refusal(f"The check of the device failed: {check.failure}")
+        raise Refusal(f"The device check failed: {check.failure}")
     hardware, start = check.value, check.first_seconds
     _say(f"Check passed on {hardware}: kernels run, and gradients and measures are right.")
     profile, models = Profile(hardware, on_slurm, time.time(), {"start": start}), _models(plan)
     earlier = (profiles.load(runtime.out, hardware) or profile).models.copy()
     on_gpu, failed = hardware.kind == "cuda", False
-    later = 1.0 if on_gpu else 0.5  # the time kept for a model's later trials, over its first
+    later = 1.0 if on_gpu else 0.5  # time for a model's later trials, relative to its first one
     with _scratch(runtime.out) as scratch:
         for index, model in enumerate(models):
             budget = left() / (len(models) - index + later * len(models))
             settings = model.tasks, model.reference, scratch, budget - start
-            found = trials.run("timing.time_eager", 1.4 * budget + start, runtime, *settings)
-            if found.failure:
-                failed |= found.value is None or found.failure != trials.OUT_OF_TIME
-                how = "was timed only in part" if found.value else "could not be timed"
-                _say(f"{model.name} {how}: {found.failure}")
-            if found.value:
-                profile.models[model.key] = timing = found.value
+            trial = trials.run("timing.time_eager", 1.4 * budget + start, runtime, *settings)
+            if trial.failure:
+                failed |= trial.value is None or trial.failure != trials.OUT_OF_TIME
+                how = "was timed only in part" if trial.value else "could not be timed"
+                _say(f"{model.name} {how}: {trial.failure}")
+            if trial.value:
+                profile.models[model.key] = timing = trial.value
                 if model.key in earlier and earlier[model.key].precision == timing.precision:
                     profiles.inherit(timing, earlier[model.key])
                 _say(f"{model.name}, in {timing.precision}: {_step_time(timing, 'eager')}")
@@ -91,74 +94,74 @@ def calibrate(
     for model, timing in modes if on_gpu else ():
         _try_mode(model, timing, "graph", left() / (2 * len(modes)), runtime)
     for model, timing in timed:
-        counts = _counts(timing, hardware, workers, cores)
+        counts = _run_counts(timing, hardware, workers, cores)
         if len(counts) > 1:
             recipe = dataclasses.replace(model.reference, batch_size=timing.batch_size)
-            mode = "graph" if _mode(model, timing, on_gpu) == "graph" else "eager"
+            mode = "graph" if _auto_mode(model, timing, on_gpu) == "graph" else "eager"
             limit = left() / (1 + len(timed))
-            found = trials.run("modes.try_sharing", limit, runtime, recipe, mode, counts)
-            timing.slowdown = found.value or timing.slowdown
-            if not found.value:
-                _say(f"{model.name}: several runs at once were not timed, since {found.failure}")
+            trial = trials.run("modes.try_sharing", limit, runtime, recipe, mode, counts)
+            timing.slowdown = trial.value or timing.slowdown
+            if not trial.value:
+                _say(f"{model.name}: several runs at once were not timed, because {trial.failure}")
     profiles.save(runtime.out, profile)
-    # Compiling can take minutes, so a second calibration goes on with the models that are left.
+    # Compiling can take minutes, so start with the models that no earlier calibration compiled.
     for model, timing in sorted(modes, key=lambda m: ("compiled" in m[1].modes, -_hours(*m))):
         if runtime.compile != "graph":
             _try_mode(model, timing, "compiled", left(), runtime)
     path = profiles.save(runtime.out, profile)
     for model, timing in timed:
         _say(f"{model.name}: {_advice(model, timing, on_gpu)}")
-    _say(f"Profile: {path}\nFor the price, give `robustgap study` these settings and dry_run=true.")
+    _say(f"Profile: {path}")
+    _say("For a cost estimate, run `robustgap study` with these settings and dry_run=true.")
     return not failed
 
 
 def _models(plan: Plan) -> list[Model]:
     grouped = defaultdict(list)
     for task in plan.tasks:
-        grouped[profiles.model_key(task.recipe, dataset_sizes(task.recipe.dataset).shape)].append(
-            task
-        )
+        shape = dataset_sizes(task.recipe.dataset).shape
+        grouped[profiles.model_key(task.recipe, shape)].append(task)
     return [Model(key, tasks) for key, tasks in grouped.items()]
 
 
 def _try_mode(model: Model, timing: Timing, mode: str, seconds: float, runtime: Runtime) -> None:
-    # A graph gains most at small batches. Each batch size is compiled anew, which is slow.
+    # A graph gains most on small batches, so try all sizes. Compiling is slow, so try only one.
     others = model.batch_sizes if mode == "graph" else []
     batch_sizes = list(dict.fromkeys(max(2, size) for size in (timing.batch_size, *others)))
     settings = model.reference, timing, mode, batch_sizes
-    found = trials.run("modes.try_mode", seconds, runtime, *settings)
-    # The largest batch may not fit beside the eager step that it is compared with.
-    unfinished = found.failure == trials.OUT_OF_TIME or "OutOfMemory" in str(found.failure)
-    if found.value and (unfinished or not found.failure):
-        timing.modes[mode] = found.value
-        _say(f"{model.name}: {_step_time(timing, mode)} Its gradients agree with eager's.")
+    trial = trials.run("modes.try_mode", seconds, runtime, *settings)
+    # The largest batch may not fit in memory next to the eager step that it is compared with.
+    unfinished = trial.failure == trials.OUT_OF_TIME or "OutOfMemory" in str(trial.failure)
+    if trial.value and (unfinished or not trial.failure):
+        timing.modes[mode] = trial.value
+        _say(f"{model.name}: {_step_time(timing, mode)} Its gradients match eager mode.")
     elif unfinished and mode in timing.modes:
-        _say(f"{model.name}: mode {mode} counts as the last calibration found it.")
+        _say(f"{model.name}: mode {mode} keeps its result from the last calibration.")
     else:
         timing.modes.pop(mode, None)
-        timing.declined[mode] = str(found.failure)
-        _say(f"{model.name}: mode {mode} does not count, since {found.failure}")
+        timing.declined[mode] = str(trial.failure)
+        _say(f"{model.name}: mode {mode} will not be used, because {trial.failure}")
 
 
-def _counts(timing: Timing, hardware: profiles.Hardware, workers: int, cores: int) -> list[int]:
-    """The numbers of runs to try at once. On a GPU each needs a core, and room for its memory."""
+def _run_counts(timing: Timing, hardware: profiles.Hardware, workers: int, cores: int) -> list[int]:
+    """The numbers of runs to try at once. On a GPU each needs a core and enough memory."""
     if hardware.kind == "cpu":
-        return sorted({1, min(workers, MOST_ON_A_CPU)})
-    each = max(timing.memory["device"], *(mode.device_bytes for mode in timing.modes.values()))
-    room = 0.9 * hardware.memory / each
-    return [count for count in COUNTS_ON_A_GPU if count <= max(1, min(cores, room))]
+        return sorted({1, min(workers, MAX_CPU_RUNS)})
+    per_run = max(timing.memory["device"], *(mode.device_bytes for mode in timing.modes.values()))
+    room = 0.9 * hardware.memory / per_run
+    return [count for count in GPU_RUN_COUNTS if count <= max(1, min(cores, room))]
 
 
 def best_count(slowdown: profiles.Curve) -> int:
-    """The number of runs with the best total throughput, if it clearly beats fewer."""
+    """The number of runs with the best total throughput, if it clearly beats fewer runs."""
     best = 1
     for count in sorted(map(int, slowdown)):
-        if count / slowdown[str(count)] > WORTH_SHARING * best / slowdown[str(best)]:
+        if count / slowdown[str(count)] > MIN_GAIN * best / slowdown[str(best)]:
             best = count
     return best
 
 
-def _mode(model: Model, timing: Timing, on_gpu: bool) -> str:
+def _auto_mode(model: Model, timing: Timing, on_gpu: bool) -> str:
     images = dataset_sizes(model.reference.dataset).train
     return profiles.choose_mode("auto", on_gpu, timing, model.reference, images)
 
@@ -169,29 +172,29 @@ def _hours(model: Model, timing: Timing) -> float:
 
 
 def _step_time(timing: Timing, mode: str) -> str:
-    found, size = timing.modes[mode], timing.batch_size
-    setup = f", after {found.setup_seconds:.0f} s to set it up" if mode != "eager" else ""
+    timed, size = timing.modes[mode], timing.batch_size
+    setup = f", after {timed.setup_seconds:.0f} s to set it up" if mode != "eager" else ""
     return (
         f"in mode {mode}, a step ({timing.reference}, batch {size}) takes "
-        f"{1000 * profiles.interpolate(found.steps, size):,.1f} ms{setup}."
+        f"{1000 * profiles.interpolate(timed.steps, size):,.1f} ms{setup}."
     )
 
 
 def _advice(model: Model, timing: Timing, on_gpu: bool) -> str:
-    text = f"compile=auto uses mode {_mode(model, timing, on_gpu)}."
+    text = f"compile=auto uses mode {_auto_mode(model, timing, on_gpu)}."
     if not timing.slowdown:
-        return f"{text} Keep cluster.runs_per_gpu=1: no more runs were tried at once."
+        return f"{text} Keep cluster.runs_per_gpu=1: several runs at once were not tried."
     gains = ", ".join(f"{int(n) / slower:.2f}x with {n}" for n, slower in timing.slowdown.items())
     if not on_gpu:
         return f"{text} Throughput by workers: {gains}. Keep cluster.runs_per_gpu=1."
     best = best_count(timing.slowdown)
-    return f"{text} Throughput by runs at once: {gains}. Give cluster.runs_per_gpu={best}."
+    return f"{text} Throughput by runs at once: {gains}. Set cluster.runs_per_gpu={best}."
 
 
 @contextmanager
 def _scratch(out: Path) -> Iterator[Path]:
-    """Under `out`, since its disk is timed too. That of a killed calibration is removed."""
-    for old in out.glob("profiles/.scratch-*/.lock"):
+    """A temporary folder. It is under `out`, because writing to that disk is timed too."""
+    for old in out.glob("profiles/.scratch-*/.lock"):  # left behind by killed calibrations
         if not Run(old.parent).busy():
             shutil.rmtree(old.parent, ignore_errors=True)
     folder = out / "profiles" / f".scratch-{uuid.uuid4().hex[:8]}"
@@ -200,7 +203,3 @@ def _scratch(out: Path) -> Iterator[Path]:
             yield folder
     finally:
         shutil.rmtree(folder, ignore_errors=True)
-
-
-def _say(text: str) -> None:
-    print(text, flush=True)

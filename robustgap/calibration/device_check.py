@@ -1,4 +1,4 @@
-"""Does this device compute what a CPU does?"""
+"""Checks that a device computes the same results as the CPU."""
 
 import copy
 import dataclasses
@@ -21,65 +21,62 @@ from robustgap.measures.runner import compute
 from robustgap.store.profiles import Hardware
 
 MEASURES = "average_ce", "average_ce_pgd", "x_grad_norm", "w_grad_norm", "log_prod_of_spec"
-# Relative. Rounding can flip a ReLU, so gradients agree less well than values.
+# Relative errors. Rounding can flip a ReLU, so gradients need more tolerance than measures.
 TOLERANCES = {"fp32": 0.02, "bf16": 0.3, "measure": 0.01}
 CPU = torch.device("cpu")
 
 
-def check_device(runtime: Runtime, device: torch.device, like: Recipe) -> Iterator[Hardware]:
-    """A step is held against float64 on the CPU, and a few measures against the CPU's."""
+def check_device(runtime: Runtime, device: torch.device, template: Recipe) -> Iterator[Hardware]:
+    """Compare a step's gradients with float64 on the CPU, and a few measures with the CPU's."""
     yield devices.identify(device)
     recipe = dataclasses.replace(
-        like,
+        template,
         model=Component("robustgap.models.tiny_resnet", {"depth": 3}),
         method=Component("robustgap.training.at"),
         attack=Attack.of(workload.TINY_EPS, 2),
-        optimizer=dataclasses.replace(like.optimizer, rho=None),
+        optimizer=dataclasses.replace(template.optimizer, rho=None),
     )
-    known = Sizes(32, 0, 2, (3, 16, 16), 10)
-    data, on_cpu = workload.synthetic_data(known, device), workload.synthetic_data(known, CPU)
+    sizes = Sizes(32, 0, 2, (3, 16, 16), 10)
+    data, on_cpu = workload.synthetic_data(sizes, device), workload.synthetic_data(sizes, CPU)
     model = workload.new_step(recipe, on_cpu, "fp32").model
     expected = _plain_gradients(copy.deepcopy(model).double(), on_cpu)
     for precision in ("fp32", "bf16") if devices.has_bfloat16(device) else ("fp32",):
         step, (x, y) = workload.new_step(recipe, data, precision), data.train.batch(slice(None))
         with devices.exact_float32(device):
-            of_input = attacks.input_gradient(step.attacked, x, attacks.cross_entropy(y))
+            input_grad = attacks.input_gradient(step.attacked, x, attacks.cross_entropy(y))
             step.backward(x, y)
-        found = [of_input], [p.grad for p in step.model.parameters() if p.grad is not None]
-        for what, ours, theirs in zip(("input", "weight"), found, expected, strict=True):
-            off = workload.difference(ours, theirs)
-            _require(off, TOLERANCES[precision], f"the {what} gradient in {precision}", device)
+        actual = [input_grad], [p.grad for p in step.model.parameters() if p.grad is not None]
+        for what, got, wanted in zip(("input", "weight"), actual, expected, strict=True):
+            error = workload.difference(got, wanted)
+            _require(error, TOLERANCES[precision], f"the {what} gradient in {precision}", device)
     reference = _measures(model, on_cpu)
     for name, value in _measures(model, data).items():
-        off = abs(value / reference[name] - 1)
-        _require(off, TOLERANCES["measure"], f"the measure {name}", device)
+        error = abs(value / reference[name] - 1)
+        _require(error, TOLERANCES["measure"], f"the measure {name}", device)
 
 
 def _plain_gradients(model: nn.Module, data: Data) -> tuple[list[Tensor], list[Tensor]]:
     x, y = data.train.batch(slice(None))
-    of_input = attacks.input_gradient(model.eval(), x.double(), attacks.cross_entropy(y))
+    input_grad = attacks.input_gradient(model.eval(), x.double(), attacks.cross_entropy(y))
     loss = F.cross_entropy(model.train()(x.double()), y)
-    return [of_input], list(torch.autograd.grad(loss, list(model.parameters())))
+    return [input_grad], list(torch.autograd.grad(loss, list(model.parameters())))
 
 
 def _measures(model: nn.Module, data: Data) -> dict[str, float]:
-    probe, known = (
-        Probe(model, data.train, data.test, Attack.of(8 / 255)),
-        built_in_measures("kim2023"),
-    )
-    found = {}
-    for name, result in compute(probe, {name: known[name] for name in MEASURES}):
+    probe = Probe(model, data.train, data.test, Attack.of(8 / 255))
+    built_in, values = built_in_measures("kim2023"), {}
+    for name, result in compute(probe, {name: built_in[name] for name in MEASURES}):
         if isinstance(result, Exception):
             raise result
-        found[name] = result[name].value
-    return found
+        values[name] = result[name].value
+    return values
 
 
-def _require(off: float, tolerance: float, what: str, device: torch.device) -> None:
-    if math.isnan(off) or off > tolerance:
+def _require(error: float, tolerance: float, what: str, device: torch.device) -> None:
+    if math.isnan(error) or error > tolerance:
         other = "precision=fp32, " if "bf16" in what else ""
         raise Refusal(
-            f"On {devices.describe(device)}, {what} is off by {off:.1%}, and rounding explains "
+            f"On {devices.describe(device)}, {what} is off by {error:.1%}, and rounding explains "
             f"at most {tolerance:.0%}. Do not train here: try {other}another node, or another "
             "version of PyTorch or of the driver."
         )

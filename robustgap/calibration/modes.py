@@ -1,4 +1,4 @@
-"""Trying a faster mode of a step, and trying several runs at once."""
+"""The trials of a faster mode of the training step, and of several runs on one device."""
 
 import gc
 import statistics
@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -22,8 +23,10 @@ from robustgap.store.profiles import Curve, Mode, Timing, interpolate
 from robustgap.training.compile import speed_up
 from robustgap.training.step import Step
 
-TURN = 0.5  # seconds
+TURN = 0.5  # the least number of seconds for one timing
 ROUNDS = 4
+
+_time_step: Callable[[], float]  # set in each process that `try_sharing` starts
 
 
 def try_mode(
@@ -34,39 +37,39 @@ def try_mode(
     name: str,
     batch_sizes: Sequence[int],
 ) -> Iterator[Mode]:
-    """Nothing is yielded unless the mode's gradients agree with eager's."""
+    """Time the mode at each batch size, after checking that its gradients match eager mode."""
     mode = Mode()
     for size in batch_sizes:
         data = workload.batches_of(recipe, 2 * size, device)
         with devices.cudnn_benchmark(True):
             began = time.perf_counter()
-            fast = _in_mode(recipe, data, size, name)
+            fast = _step_in_mode(recipe, data, size, name)
             mode.setup_seconds = max(mode.setup_seconds, time.perf_counter() - began)
             if device.type == "cuda":  # a graph keeps memory of its own
                 mode.device_bytes = max(mode.device_bytes, workload.device_bytes(device))
-            plain = workload.new_step(recipe, data)
-            _verify(fast, plain, data, size)
-            turns = [workload.stepping(step, data, size) for step in (fast, plain)]
-            pairs = [[seconds(turn, device, TURN) for turn in turns] for _ in range(ROUNDS)]
-        ratio = statistics.median(ours / usual for ours, usual in pairs)
+            eager = workload.new_step(recipe, data)
+            _verify(fast, eager, data, size)
+            calls = [workload.stepping(step, data, size) for step in (fast, eager)]
+            pairs = [[seconds(call, device, TURN) for call in calls] for _ in range(ROUNDS)]
+        ratio = statistics.median(fast_time / eager_time for fast_time, eager_time in pairs)
         mode.steps[str(size)] = ratio * interpolate(timing.modes["eager"].steps, size)
         yield mode
-        del fast, plain, turns
+        del fast, eager, calls
         gc.collect()  # a step and its graph form a cycle
         torch.cuda.empty_cache()
 
 
-def _in_mode(recipe: Recipe, data: Data, size: int, name: str) -> Step:
+def _step_in_mode(recipe: Recipe, data: Data, size: int, name: str) -> Step:
     step = workload.new_step(recipe, data)
     if name != "eager":
-        for means, note in speed_up(step, *data.train.batch(slice(size)), name).items():
+        for feature, note in speed_up(step, *data.train.batch(slice(size)), name).items():
             if note != "on":
-                raise Refusal(f"{means} is {note}")
+                raise Refusal(f"{feature} is {note}")
     return step
 
 
-def _verify(fast: Step, plain: Step, data: Data, size: int) -> None:
-    """On other images and weights than the mode was set up with, so that stale ones show."""
+def _verify(fast: Step, eager: Step, data: Data, size: int) -> None:
+    """Compare the gradients on new images and weights, to catch a mode that reuses old ones."""
     x, y = data.train.batch(slice(size, 2 * size))
 
     def gradients(step: Step) -> tuple[list[Tensor], list[Tensor]]:
@@ -75,19 +78,19 @@ def _verify(fast: Step, plain: Step, data: Data, size: int) -> None:
             for p in step.model.parameters():
                 p.mul_(1 + 0.3 * torch.randn(p.shape).to(p.device))
         (step.replay or step.backward)(x, y)
-        of_weights = [p.grad.clone() for p in step.model.parameters() if p.grad is not None]
+        weight_grads = [p.grad.clone() for p in step.model.parameters() if p.grad is not None]
         step.model.zero_grad()
-        return [attacks.input_gradient(step.attacked, x, attacks.cross_entropy(y))], of_weights
+        return [attacks.input_gradient(step.attacked, x, attacks.cross_entropy(y))], weight_grads
 
     with devices.exact_float32(x.device):
-        exact = gradients(workload.new_step(plain.recipe, data, "fp32"))
-    sides = gradients(fast), gradients(plain), exact
-    for what, found, expected, unrounded in zip(("input", "weight"), *sides, strict=True):
-        # Eager's own distance from true float32 shows what rounding does to this model.
+        exact = gradients(workload.new_step(eager.recipe, data, "fp32"))
+    sides = gradients(fast), gradients(eager), exact
+    for what, actual, expected, unrounded in zip(("input", "weight"), *sides, strict=True):
+        # The difference between eager mode and exact float32 shows this model's rounding error.
         allowed = min(0.5, 0.02 + 2 * difference(expected, unrounded))
-        if not (off := difference(found, expected)) <= allowed:
+        if not (error := difference(actual, expected)) <= allowed:
             raise Refusal(
-                f"its {what} gradient differs from eager's by {off:.1%}, and rounding explains "
+                f"its {what} gradient differs from eager's by {error:.1%}, and rounding explains "
                 f"at most {allowed:.1%}"
             )
 
@@ -102,33 +105,26 @@ def try_sharing(
         runs = [stack.enter_context(ProcessPoolExecutor(*settings)) for _ in range(max(counts))]
 
         def together(count: int) -> float:
-            turns = [run.submit(_take_turn) for run in runs[:count]]
-            return statistics.mean(turn.result() for turn in turns)
+            futures = [run.submit(_step_seconds) for run in runs[:count]]
+            return statistics.mean(future.result() for future in futures)
 
         together(len(runs))  # waits until all have started
         for _ in range(ROUNDS):
             alone = together(1)
             for count in counts:
                 samples[str(count)].append(together(count) / alone if count > 1 else 1.0)
-            yield {count: max(1, statistics.median(found)) for count, found in samples.items()}
-
-
-_take: Callable[[], float]
+            yield {count: max(1, statistics.median(ratios)) for count, ratios in samples.items()}
 
 
 def _prepare(runtime: Runtime, recipe: Recipe, mode: str) -> None:
-    global _take
+    global _time_step
     exit_with_parent()
     torch.backends.cudnn.benchmark = True
     device, size = devices.activate(runtime), max(2, recipe.batch_size)
     data = workload.batches_of(recipe, size, device)
-    turn = workload.stepping(_in_mode(recipe, data, size, mode), data, size)
-
-    def take() -> float:
-        return seconds(turn, device, TURN)
-
-    _take = take
+    call = workload.stepping(_step_in_mode(recipe, data, size, mode), data, size)
+    _time_step = partial(seconds, call, device, TURN)
 
 
-def _take_turn() -> float:
-    return _take()
+def _step_seconds() -> float:
+    return _time_step()

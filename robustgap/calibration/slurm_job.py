@@ -1,4 +1,4 @@
-"""Calibrating on SLURM: one job for each kind of node that the study asks for."""
+"""Calibrates on SLURM, with one job for each kind of node that the study requests."""
 
 import dataclasses
 import math
@@ -46,7 +46,7 @@ class Calibration:
 
 
 def submit(plan: Plan, runtime: Runtime, site: Slurm, seconds: float) -> bool:
-    """Send the jobs, show their logs, and return whether every model was timed."""
+    """Submit the jobs, show their logs, and return whether every model was timed."""
     check_machine(runtime.out)
     groups = defaultdict(list)
     for task in plan.tasks:
@@ -58,10 +58,10 @@ def submit(plan: Plan, runtime: Runtime, site: Slurm, seconds: float) -> bool:
     code, logs = take_snapshot(root / "code", plan.tasks, runtime), {}
     for number, (request, tasks) in enumerate(groups.items()):
         folder, part = root / str(number), dataclasses.replace(plan, tasks=tuple(tasks))
-        own = node_runtime(runtime, request)
-        body = Calibration(part, own, seconds, request.runs_per_gpu, code, folder)
-        batch, name = PlannedArray("calibrate", request, [()]), f"calibrate-{plan.name}"
-        job = submit_array(batch, [body], name, folder, site, code.root)
+        on_node = node_runtime(runtime, request)
+        body = Calibration(part, on_node, seconds, request.runs_per_gpu, code, folder)
+        array, name = PlannedArray("calibrate", request, [()]), f"calibrate-{plan.name}"
+        job = submit_array(array, [body], name, folder, site, code.root)
         logs[job] = folder / f"{job}_0_log.out"
     print(f"Submitted {plural(len(logs), 'job')} ({', '.join(logs)}), with logs under {root}.")
     if site.hold:
@@ -69,14 +69,14 @@ def submit(plan: Plan, runtime: Runtime, site: Slurm, seconds: float) -> bool:
         return True
     print("Waiting for the result. After Ctrl-C, the jobs still write the profile.", flush=True)
     for job, log in logs.items():
-        _follow(job, log)
+        _follow_log(job, log)
     return all((log.parent / DONE).exists() for log in logs.values())
 
 
-def _follow(job: str, log: Path) -> None:
+def _follow_log(job: str, log: Path) -> None:
     shown, live, pause = 0, True, 1.0
     while live:
-        time.sleep(pause := min(30, 1.2 * pause))  # a shared scheduler is not to be asked often
+        time.sleep(pause := min(30, 1.2 * pause))  # polling often would burden the scheduler
         queue = commands.squeue({os.getuid()}, cluster=commands.chosen_cluster())
         live = any(entry.array_id == job and entry.live for entry in queue)
         lines = log.read_text(errors="replace").split("\n")[:-1] if log.exists() else []

@@ -1,16 +1,18 @@
-"""Timing one model in eager mode: its steps, its validation, its measures and its overheads.
+"""Times one model in eager mode: its training steps, validation, measures and overheads.
 
-Each part starts small and grows while its time lasts, so that a slow device still gives figures.
+Each part starts with little work and adds more while there is time, so a slow device gets results.
 """
 
-import dataclasses
 import resource
 import statistics
 import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
+from itertools import pairwise
+from math import ceil
 from pathlib import Path
 
 import numpy as np
@@ -19,9 +21,8 @@ import torch
 from robustgap import devices
 from robustgap.calibration import workload
 from robustgap.calibration.workload import seconds
-from robustgap.config import ERRORS, Plan, Recipe, Runtime, Sampling, Task
-from robustgap.data.datasets import dataset_sizes
-from robustgap.data.images import Images
+from robustgap.config import ERRORS, MeasureConfig, Plan, Recipe, Runtime, Sampling, Task
+from robustgap.data.datasets import Sizes, dataset_sizes
 from robustgap.measures.probe import Probe
 from robustgap.measures.runner import compute
 from robustgap.scheduling import cost, flops
@@ -30,10 +31,12 @@ from robustgap.store.profiles import Mode, Timing, step_kind
 from robustgap.store.run import Run
 from robustgap.training import metrics, trainer
 from robustgap.training.factory import load_model
-from robustgap.training.step import Step
 
-TURN = 0.15  # seconds for which one thing is timed at a stretch
+TURN = 0.15  # the least number of seconds for one timing
 ROUNDS = 3
+REPORT_MODELS = 64  # in a larger study, the report takes a negligible share of the time
+# The share of the time budget that may be used up by the end of each part.
+STEPS_SHARE, VALIDATION_SHARE = 0.4, 0.5
 
 
 def time_eager(
@@ -44,217 +47,176 @@ def time_eager(
     scratch: Path,
     budget: float,
 ) -> Iterator[Timing]:
-    began = time.monotonic()
+    """Yield the timing after each addition, because the trial may be stopped at any moment."""
+    timer = _Timer(runtime, device, reference, budget)
+    for _ in timer.time_all(tasks, Run(scratch / reference.id)):
+        timer.timing.memory = timer.peak_memory([task.recipe for task in tasks])
+        yield timer.timing
 
-    def fits(share: float) -> Callable[[float], bool]:
-        return lambda cost: time.monotonic() + cost < began + share * budget
 
-    data = workload.batches_of(reference, 2, device)
-    step = workload.new_step(reference, data)
-    timing = Timing(
-        workload.precision_of(reference, step.model, data),
-        step_kind(reference),
-        flops.passes(reference),
-        reference.batch_size,
-        modes={"eager": Mode()},
-    )
-    recipes = [task.recipe for task in tasks]
+class _Timer:
+    """Fills in `timing`. Its generators yield each time that they have added a result."""
 
-    def parts(step: Step) -> Iterator[None]:
+    def __init__(self, runtime: Runtime, device: torch.device, recipe: Recipe, budget: float):
+        self.runtime, self.device, self.reference = runtime, device, recipe
+        self.began, self.budget = time.monotonic(), budget
+        data = workload.batches_of(recipe, 2, device)
+        self.step = workload.new_step(recipe, data)
+        precision = workload.precision_of(recipe, self.step.model, data)
+        self.timing = Timing(precision, step_kind(recipe), flops.passes(recipe), recipe.batch_size)
+        self.timing.modes["eager"] = Mode()
+
+    def fits(self, duration: float, share: float = 1) -> bool:
+        """Whether work of this duration would end within the first `share` of the budget."""
+        return time.monotonic() + duration < self.began + share * self.budget
+
+    def time_all(self, tasks: Sequence[Task], run: Run) -> Iterator[None]:
         with devices.cudnn_benchmark(True):
-            yield from _steps(timing, step, recipes, device, fits(0.4))
-            yield from _validation(timing, step, runtime, device, fits(0.5))
-        del step
-        run = Run(scratch / reference.id)
-        _overheads(timing, run, reference, runtime, device)
+            yield from self.time_steps([task.recipe for task in tasks])
+            yield from self.time_validation()
+        del self.step  # so that it does not add to the peak memory of the next parts
+        self.time_overheads(run)
         for task in {repr(task.measuring): task for task in tasks[::-1]}.values():
-            task = dataclasses.replace(task, recipe=reference)
-            yield from _measures(timing, task, run, runtime, device, fits(1))
+            yield from self.time_measures(task.measuring, run)
 
-    progress = parts(step)
-    del step
-    for _ in progress:  # the trial may be ended at any moment, and keeps what it has yielded
-        timing.memory = _memory(recipes, timing, runtime, device)
-        yield timing
+    def time_steps(self, recipes: Sequence[Recipe]) -> Iterator[None]:
+        """Time the reference step at every batch size, then each other kind of step at one size."""
+        timing, device, fits = self.timing, self.device, partial(self.fits, share=STEPS_SHARE)
+        wanted, curve = sorted({r.batch_size for r in recipes}), timing.modes["eager"].steps
+        data = workload.batches_of(self.step.recipe, max(2, wanted[-1]), device)
+        steps: dict[int, Callable[[], object]] = {}
+        warm_up = last = 0.0
+        for size in sorted({*(size for size in (2, 8) if size < wanted[0]), *wanted}):
+            if curve and not fits(2 * last * size / max(steps)):
+                break
+            steps[size] = workload.stepping(self.step, data, max(2, size))
+            warm_up = seconds(steps[size], device)  # cuDNN chooses its kernels
+            last = curve[str(size)] = seconds(steps[size], device, TURN)
+            yield
+        size = timing.batch_size = max(size for size in steps if size <= timing.batch_size)
+        samples = [curve[str(size)]]
 
-
-def _steps(
-    timing: Timing,
-    step: Step,
-    recipes: Sequence[Recipe],
-    device: torch.device,
-    fits: Callable[[float], bool],
-) -> Iterator[None]:
-    """The reference kind at every batch size, then every kind at one batch size."""
-    wanted, curve = sorted({recipe.batch_size for recipe in recipes}), timing.modes["eager"].steps
-    data = workload.batches_of(step.recipe, max(2, wanted[-1]), device)
-    turns: dict[int, Callable[[], object]] = {}
-    first = last = 0.0
-    for size in sorted({*(size for size in (2, 8) if size < wanted[0]), *wanted}):
-        if curve and not fits(2 * last * size / max(turns)):
-            break
-        turns[size] = workload.stepping(step, data, max(2, size))
-        first = seconds(turns[size], device)  # cuDNN chooses its kernels
-        last = curve[str(size)] = seconds(turns[size], device, TURN)
-        yield
-    size = timing.batch_size = max(size for size in turns if size <= timing.batch_size)
-    samples = [curve[str(size)]]
-
-    # A machine's speed drifts, so each kind takes turns with the reference.
-    kinds = {step_kind(recipe): recipe for recipe in recipes}
-    timing.kinds[timing.reference] = 1.0
-    for kind, recipe in sorted(kinds.items(), key=lambda item: -flops.passes(item[1])):
-        if kind == timing.reference or not fits(3 * ROUNDS * max(TURN, curve[str(size)])):
-            continue
-        other = workload.stepping(workload.new_step(recipe, data), data, max(2, size))
-        other()
-        pairs = [[seconds(f, device, TURN) for f in (other, turns[size])] for _ in range(ROUNDS)]
-        timing.kinds[kind] = statistics.median(ours / usual for ours, usual in pairs)
-        samples += [usual for _, usual in pairs]
-        yield
-    shapes = defaultdict(list)
-    for _ in range(ROUNDS):
-        if fits(max(first, sum(curve.values()) + len(curve) * TURN)):
-            found = {size: seconds(turn, device, TURN) for size, turn in turns.items()}
-            samples.append(found[size])
-            for each, elapsed in found.items():
-                shapes[each].append(elapsed / found[size])
-    usual = statistics.mean(samples)
-    curve |= {str(each): usual * statistics.median(ratios) for each, ratios in shapes.items()}
-    yield
-
-
-def _validation(
-    timing: Timing,
-    step: Step,
-    runtime: Runtime,
-    device: torch.device,
-    fits: Callable[[float], bool],
-) -> Iterator[None]:
-    recipe = step.recipe
-    wanted = {
-        flops.validation_images(recipe),
-        min(runtime.history_size, dataset_sizes(recipe.dataset).train),
-    }
-    each = 0.0
-    for count in sorted({2, 8, 32, *wanted} - {0}):
-        if len(timing.validation) > 1 and not fits(2 * each * count):
-            return
-        images = workload.batches_of(recipe, count, device).train
-        work = partial(
-            metrics.split_errors, step.model, step.frozen, images, recipe, runtime.eval_batch_size
-        )
-        seconds(work, device)
-        timing.validation[str(count)] = seconds(work, device, ROUNDS * TURN)
-        each = timing.validation[str(count)] / count
+        # A machine's speed drifts, so each kind of step is timed in alternation with the reference.
+        kinds = {step_kind(recipe): recipe for recipe in recipes}
+        timing.kinds[timing.reference] = 1.0
+        for kind, recipe in sorted(kinds.items(), key=lambda item: -flops.passes(item[1])):
+            if kind == timing.reference or not fits(3 * ROUNDS * max(TURN, curve[str(size)])):
+                continue
+            other = workload.stepping(workload.new_step(recipe, data), data, max(2, size))
+            other()  # warm-up
+            both = other, steps[size]
+            pairs = [[seconds(step, device, TURN) for step in both] for _ in range(ROUNDS)]
+            timing.kinds[kind] = statistics.median(elapsed / base for elapsed, base in pairs)
+            samples += [base for _, base in pairs]
+            yield
+        ratios = defaultdict(list)
+        for _ in range(ROUNDS):
+            if fits(max(warm_up, sum(curve.values()) + len(curve) * TURN)):
+                times = {n: seconds(step, device, TURN) for n, step in steps.items()}
+                samples.append(times[size])
+                for n, elapsed in times.items():
+                    ratios[n].append(elapsed / times[size])
+        curve |= {str(n): statistics.mean(samples) * statistics.median(ratios[n]) for n in ratios}
         yield
 
+    def time_validation(self) -> Iterator[None]:
+        recipe, curve, per_image = self.step.recipe, self.timing.validation, 0.0
+        history_size = min(self.runtime.history_size, dataset_sizes(recipe.dataset).train)
+        errors = partial(metrics.split_errors, self.step.model, self.step.frozen)
+        for count in sorted({2, 8, 32, flops.validation_images(recipe), history_size} - {0}):
+            if len(curve) > 1 and not self.fits(2 * per_image * count, VALIDATION_SHARE):
+                return
+            images = workload.batches_of(recipe, count, self.device).train
+            work = partial(errors, images, recipe, self.runtime.eval_batch_size)
+            seconds(work, self.device)  # warm-up
+            curve[str(count)] = seconds(work, self.device, ROUNDS * TURN)
+            per_image = curve[str(count)] / count
+            yield
 
-def _overheads(
-    timing: Timing, run: Run, recipe: Recipe, runtime: Runtime, device: torch.device
-) -> None:
-    """What a run spends outside its steps and its validation, on epochs of two images."""
-    recipe = dataclasses.replace(recipe, batch_size=2, epochs=2, keep_epochs=None, extra_data=None)
-    runtime = dataclasses.replace(runtime, compile=False, tensorboard=False)
-    data, ends = workload.batches_of(recipe, 2, device), []
-    began = time.perf_counter()
-    result = trainer.train(
-        run,
-        recipe,
-        {},
-        data,
-        runtime,
-        lambda row: ends.append((time.perf_counter(), row["seconds"])),
-    )
-    outside = time.perf_counter() - began - result.seconds
-    timing.overhead["epoch"] = max(0, ends[-1][0] - ends[0][0] - ends[-1][1])
-    timing.overhead["run"] = max(0, outside - recipe.epochs * timing.overhead["epoch"])
+    def time_overheads(self, run: Run) -> None:
+        """Time what a run does besides its steps and validation, using epochs of two images."""
+        recipe = replace(self.reference, batch_size=2, epochs=2, keep_epochs=None, extra_data=None)
+        runtime = replace(self.runtime, compile=False, tensorboard=False)
+        data, ends = workload.batches_of(recipe, 2, self.device), []
 
+        def on_epoch(row: dict[str, float]) -> None:
+            ends.append((time.perf_counter(), row["seconds"]))
 
-def _measures(
-    timing: Timing,
-    task: Task,
-    run: Run,
-    runtime: Runtime,
-    device: torch.device,
-    fits: Callable[[float], bool],
-) -> Iterator[None]:
-    known, sampling, last = dataset_sizes(task.recipe.dataset), task.measuring.sampling, 0.0
-    few = min(sampling.few_examples, sampling.examples, known.train)
-    samples: dict[tuple[str, float], list[float]] = defaultdict(list)
-    parts = [part for part in (256, 64, 16, 4) if few // part >= 3] + [1] * ROUNDS
-    for before, part in zip([parts[0], *parts], parts, strict=False):
-        if samples and not fits(last * before / part):
-            return
-        began = time.perf_counter()
-        scaled = dataclasses.replace(
-            known, train=-(-known.train // part), test=-(-known.test // part)
-        )
-        fewer = Sampling(-(-sampling.examples // part), -(-sampling.few_examples // part))
-        measuring = dataclasses.replace(task.measuring, sampling=fewer)
-        measures = {
-            name: dataclasses.replace(
-                m, params=m.params | {"examples": -(-m.params["examples"] // part)}
-            )
-            if m.built_in and m.params.get("examples")
-            else m
-            for name, m in measuring.measures.items()
-        }
-        data = workload.synthetic_data(dataclasses.replace(scaled, val=0), device)
-        start = time.perf_counter()
-        model = load_model(run, "init", task.recipe, data)
+        began, overhead = time.perf_counter(), self.timing.overhead
+        result = trainer.train(run, recipe, {}, data, runtime, on_epoch)
+        outside = time.perf_counter() - began - result.seconds
+        overhead["epoch"] = max(0, ends[-1][0] - ends[0][0] - ends[-1][1])
+        overhead["run"] = max(0, outside - recipe.epochs * overhead["epoch"])
+
+    def time_measures(self, config: MeasureConfig, run: Run) -> Iterator[None]:
+        """Time the measures on a growing fraction of the examples."""
+        recipe, sizes, last = self.reference, dataset_sizes(self.reference.dataset), 0.0
+        few = min(config.sampling.few_examples, config.sampling.examples, sizes.train)
+        samples: dict[tuple[str, float], list[float]] = defaultdict(list)
+        divisors = [divisor for divisor in (256, 64, 16, 4) if few // divisor >= 3] + [1] * ROUNDS
+        for previous, divisor in pairwise([divisors[0], *divisors]):
+            if samples and not self.fits(last * previous / divisor):
+                return
+            began, reduced = time.perf_counter(), _with_fewer_examples(config, divisor)
+            train, test = ceil(sizes.train / divisor), ceil(sizes.test / divisor)
+            scaled = replace(sizes, train=train, test=test)
+            probe = self.time_probe(reduced, replace(scaled, val=0), run)
+            start = time.perf_counter()
+            for name, result in compute(probe, reduced.measures):
+                if isinstance(result, Exception):
+                    raise result
+                values.save(run.measures("init"), reduced, name, result)
+                passes = flops.measure_passes(reduced.measures[name], reduced, recipe, scaled)
+                key = cost.measure_key(config.measures[name])
+                samples[key, passes].append(time.perf_counter() - start)
+                curve = self.timing.measures.setdefault(key, {})
+                curve[str(passes)] = statistics.median(samples[key, passes])
+                yield
+                start = time.perf_counter()
+            last = time.perf_counter() - began
+
+    def time_probe(self, config: MeasureConfig, sizes: Sizes, run: Run) -> Probe:
+        """Create a probe on synthetic images, and record how long that takes."""
+        data, start = workload.synthetic_data(sizes, self.device), time.perf_counter()
+        model = load_model(run, "init", self.reference, data)
         probe = Probe(
             model,
             data.train,
             data.test,
-            workload.tiny(measuring.attack),
-            fewer,
+            workload.tiny(config.attack),
+            config.sampling,
             init=model.state_dict(),
-            training_attack=task.recipe.attack,
-            batch_size=runtime.eval_batch_size,
-            precision=timing.precision,
+            training_attack=self.reference.attack,
+            batch_size=self.runtime.eval_batch_size,
+            precision=self.timing.precision,
         )
-        timing.overhead["probe"] = time.perf_counter() - start
-        _label_as_predicted(probe, probe.train)
-        start = time.perf_counter()
-        for name, result in compute(probe, measures):
-            if isinstance(result, Exception):
-                raise result
-            values.save(run.measures("init"), measuring, name, result)
-            passes = flops.measure_passes(measures[name], measuring, task.recipe, scaled)
-            key = cost.measure_key(task.measuring.measures[name])
-            samples[key, passes].append(time.perf_counter() - start)
-            timing.measures.setdefault(key, {})[str(passes)] = statistics.median(
-                samples[key, passes]
-            )
-            yield
-            start = time.perf_counter()
-        last = time.perf_counter() - began
+        self.timing.overhead["probe"] = time.perf_counter() - start
+        # Use the predictions as labels. With no accuracy to lose, a noise search would end at once.
+        with torch.no_grad():
+            probe.train.y = probe.map(lambda x, _: probe.model(x).argmax(1), probe.train)
+        return probe
+
+    def peak_memory(self, recipes: Sequence[Recipe]) -> dict[str, float]:
+        largest = max(recipes, key=lambda recipe: recipe.batch_size)
+        flops.count_model_size(largest)
+        unit = 1 if sys.platform == "darwin" else 1024
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+        host = peak + 2 * (flops.state_bytes(largest) or 0)  # checkpoints that wait for a slow disk
+        if self.device.type == "cuda":
+            return {"host": host, "device": workload.device_bytes(self.device)}
+        if str(largest.batch_size) not in self.timing.modes["eager"].steps:
+            host = max(host, flops.host_bytes(largest, self.runtime.eval_batch_size, True) or 0)
+        return {"host": host}
 
 
-@torch.no_grad()
-def _label_as_predicted(probe: Probe, images: Images) -> None:
-    """As for a trained model, noise must have something to spoil, or a search would end at once."""
-    images.y = probe.map(lambda x, _: probe.model(x).argmax(1), images)
-
-
-def _memory(
-    recipes: Sequence[Recipe], timing: Timing, runtime: Runtime, device: torch.device
-) -> dict[str, float]:
-    largest = max(recipes, key=lambda recipe: recipe.batch_size)
-    flops.count_model_size(largest)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
-    host = peak + 2 * (flops.state_bytes(largest) or 0)  # states that wait for a slow disk
-    if device.type == "cuda":
-        return {"host": host, "device": workload.device_bytes(device)}
-    if str(largest.batch_size) not in timing.modes["eager"].steps:
-        host = max(host, flops.host_bytes(largest, runtime.eval_batch_size, True) or 0)
-    return {"host": host}
-
-
-MODELS = 64  # beyond these, a report is a negligible share
+def _with_fewer_examples(config: MeasureConfig, divisor: int) -> MeasureConfig:
+    counts = config.sampling.examples, config.sampling.few_examples
+    sampling, measures = Sampling(*(ceil(n / divisor) for n in counts)), dict(config.measures)
+    for name, measure in config.measures.items():
+        if measure.built_in and (examples := measure.params.get("examples")):
+            params = measure.params | {"examples": ceil(examples / divisor)}
+            measures[name] = replace(measure, params=params)
+    return replace(config, sampling=sampling, measures=measures)
 
 
 def time_report(runtime: Runtime, device: object, plan: Plan, scratch: Path) -> Iterator[float]:
@@ -263,7 +225,7 @@ def time_report(runtime: Runtime, device: object, plan: Plan, scratch: Path) -> 
 
     from robustgap.report import write_report
 
-    table = pd.DataFrame([cell.levels for cell in plan.cells[:MODELS]])
+    table = pd.DataFrame([cell.levels for cell in plan.cells[:REPORT_MODELS]])
     measures = [name for name in plan.tasks[0].measuring.measures if name != ERRORS]
     columns = [*measures, "gap", "train_robust_error", "test_robust_error"]
     table[columns] = np.random.default_rng(0).random((len(table), len(columns)))

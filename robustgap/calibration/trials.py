@@ -1,8 +1,7 @@
-"""A trial runs in a process of its own, since a failed capture can spoil a CUDA context."""
+"""Runs each trial in its own process, because a failed graph capture can break a CUDA context."""
 
 import logging
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import import_module
 from multiprocessing.connection import Connection
@@ -12,18 +11,18 @@ from robustgap.config import Runtime
 from robustgap.errors import one_line
 from robustgap.scheduling.worker import exit_with_parent, spawn_context
 
-OUT_OF_TIME = "it ran out of time; a larger minutes= gives it more"
+OUT_OF_TIME = "it ran out of time (raise minutes= to give it more)"
 
 
 @dataclass
 class Outcome:
-    value: Any = None  # the last that the trial yielded
+    value: Any = None  # the last value that the trial yielded
     failure: str | None = None
-    first_seconds: float = 0.0  # until the first value
+    first_seconds: float = 0.0  # the time until the first value arrived
 
 
 def run(name: str, seconds: float, runtime: Runtime, *arguments: object) -> Outcome:
-    """Call the generator `name` of this package as `f(runtime, device, *arguments)`."""
+    """Run this package's generator `name` as `f(runtime, device, *arguments)`, up to `seconds`."""
     outcome, began = Outcome(), time.monotonic()
     if seconds <= 0:
         return Outcome(failure=OUT_OF_TIME)
@@ -43,7 +42,7 @@ def run(name: str, seconds: float, runtime: Runtime, *arguments: object) -> Outc
         outcome.failure = OUT_OF_TIME
     except EOFError:
         process.join()
-        outcome.failure = f"its process died with exit code {process.exitcode}, perhaps for memory"
+        outcome.failure = f"it died with exit code {process.exitcode}, perhaps for lack of memory"
     finally:
         process.kill()
         process.join()
@@ -52,14 +51,13 @@ def run(name: str, seconds: float, runtime: Runtime, *arguments: object) -> Outc
 
 def _serve(pipe: Connection, name: str, runtime: Runtime, arguments: tuple[object, ...]) -> None:
     exit_with_parent()
-    logging.getLogger("robustgap").setLevel(logging.ERROR)  # the images are made up
+    logging.getLogger("robustgap").setLevel(logging.ERROR)  # no warnings about synthetic images
     try:
         from robustgap import devices
 
         module, function = name.split(".")
         trial = getattr(import_module(f"robustgap.calibration.{module}"), function)
-        results: Iterator[object] = trial(runtime, devices.activate(runtime), *arguments)
-        for result in results:
+        for result in trial(runtime, devices.activate(runtime), *arguments):
             pipe.send(("value", result))
         pipe.send(("end", None))
     except Exception as error:

@@ -1,4 +1,4 @@
-"""A recipe's real work on made-up images of the real shape."""
+"""Runs and times a recipe's training step on synthetic images of the data set's shape."""
 
 import dataclasses
 import time
@@ -14,28 +14,27 @@ from robustgap.data.images import Data, Images
 from robustgap.training.factory import create_model
 from robustgap.training.step import Step
 
-# An attack this small costs the same as any other, and leaves results that can be compared.
+# An attack this small takes as long as any other, and keeps results comparable between modes.
 TINY_EPS = 1e-6
-CUDA_CONTEXT_BYTES = 0.6e9  # which torch's own count leaves out
+CUDA_CONTEXT_BYTES = 0.6e9  # torch's memory statistics do not include this
 
 
-def synthetic_data(known: Sizes, device: torch.device) -> Data:
+def synthetic_data(sizes: Sizes, device: torch.device) -> Data:
     generator = torch.Generator().manual_seed(0)
 
     def images(count: int) -> Images:
-        x = torch.randint(256, (count, *known.shape), dtype=torch.uint8, generator=generator)
-        return Images(x, torch.randint(known.classes, (count,), generator=generator), device)
+        x = torch.randint(256, (count, *sizes.shape), dtype=torch.uint8, generator=generator)
+        return Images(x, torch.randint(sizes.classes, (count,), generator=generator), device)
 
-    splits = images(known.train), images(known.val), images(known.test)
-    # Unequal, so that a mix-up of channels shows.
-    mean = tuple(0.3 + 0.4 * (1 + channel) / known.shape[0] for channel in range(known.shape[0]))
-    return Data(*splits, None, known.classes, mean, tuple(m / 2 for m in mean), "made up", None)
+    splits = images(sizes.train), images(sizes.val), images(sizes.test)
+    # Each channel has a different mean, so that swapped channels change the result.
+    mean = tuple(0.3 + 0.4 * (1 + channel) / sizes.shape[0] for channel in range(sizes.shape[0]))
+    return Data(*splits, None, sizes.classes, mean, tuple(m / 2 for m in mean), "synthetic", None)
 
 
 def batches_of(recipe: Recipe, images: int, device: torch.device) -> Data:
-    return synthetic_data(
-        dataclasses.replace(dataset_sizes(recipe.dataset), train=images, val=2, test=2), device
-    )
+    sizes = dataclasses.replace(dataset_sizes(recipe.dataset), train=images, val=2, test=2)
+    return synthetic_data(sizes, device)
 
 
 def tiny(attack: Attack) -> Attack:
@@ -54,16 +53,16 @@ def new_step(recipe: Recipe, data: Data, precision: str | None = None) -> Step:
 
 
 def stepping(step: Step, data: Data, size: int) -> Callable[[], Tensor]:
-    """One step with the fetching of its batch. A rate of 0 keeps the numbers ordinary."""
+    """A function that loads a batch and takes a step. With learning rate 0, it cannot diverge."""
     index = torch.arange(size, device=data.train.device)
     return lambda: step(*data.train.batch(index, step.parts.augmentation), 0.0)
 
 
 def seconds(work: Callable[[], object], device: torch.device, least: float = 0) -> float:
-    """Of one call, averaged over calls that take `least` seconds together."""
+    """The mean time of one call of `work`, which is repeated for at least `least` seconds."""
     calls, began = 0, time.perf_counter()
     while True:
-        for _ in range(max(1, calls)):  # a GPU is waited for seldom, as in training
+        for _ in range(max(1, calls)):  # synchronize with the GPU only rarely, as training does
             work()
             calls += 1
         torch.zeros((), device=device).item()
@@ -71,14 +70,16 @@ def seconds(work: Callable[[], object], device: torch.device, least: float = 0) 
             return elapsed / calls
 
 
-def difference(found: list[Tensor], expected: list[Tensor]) -> float:
-    """Relative, over all entries together. NaN if either has one."""
-    ours, theirs = (
-        torch.cat([t.detach().cpu().double().flatten() for t in side]) for side in (found, expected)
-    )
-    return float((ours - theirs).norm() / theirs.norm())
+def difference(actual: list[Tensor], expected: list[Tensor]) -> float:
+    """The relative L2 error over all tensors together. It is NaN if any entry is NaN."""
+    error = _flatten(actual) - _flatten(expected)
+    return float(error.norm() / _flatten(expected).norm())
+
+
+def _flatten(tensors: list[Tensor]) -> Tensor:
+    return torch.cat([tensor.detach().cpu().double().flatten() for tensor in tensors])
 
 
 def device_bytes(device: torch.device) -> float:
-    """The most that this process has held of a GPU."""
+    """The peak GPU memory of this process."""
     return torch.cuda.max_memory_reserved(device) + CUDA_CONTEXT_BYTES

@@ -1,1 +1,1 @@
-"""Getting a plan done: here or on SLURM. Only `work` imports torch."""
+"""Runs a plan on this machine or on SLURM. Only `stages` imports torch when it is loaded."""

@@ -1,7 +1,6 @@
-"""What a person sees of running work: bars on a terminal, lines in a log."""
+"""Progress and status output: progress bars on a terminal, and plain lines in a log."""
 
 import math
-import shlex
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -17,6 +16,9 @@ from robustgap.scheduling.run_status import job_failure
 from robustgap.scheduling.slurm.job_queue import Queue
 from robustgap.store import values
 from robustgap.store.run import STATES, Run, RunStatus
+
+RUNS_SHOWN = 5  # for each cause of failure
+REASONS = {"JobHeldUser": "held", "InJob": "waiting for their turn in a running job"}
 
 
 def progress_bars() -> Progress:
@@ -36,7 +38,7 @@ def progress_bars() -> Progress:
 
 @contextmanager
 def epoch_progress(total: int, done: int) -> Iterator[Callable[[dict[str, float]], None]]:
-    """Yield a function that shows each epoch's row of the history."""
+    """Yield a function that shows one epoch, given its row of the history."""
     if 0 < done < total:
         print(f"Resuming after epoch {done}.", flush=True)
     if not sys.stdout.isatty():
@@ -78,10 +80,10 @@ def computed_line(count: int) -> str:
     return f"Computed {plural(count, 'measure')}." if count else "Nothing to compute."
 
 
-def value_lines(found: values.Values) -> str:
-    width = max(map(len, found), default=0)
+def value_lines(measured: values.Values) -> str:
+    width = max(map(len, measured), default=0)
     lines = []
-    for name, value in found.items():
+    for name, value in measured.items():
         spread = "" if value.stderr is None else f"± {value.stderr:.2g}"
         notes = [f"n={value.n}" if value.n else "", *value.flags, value.reason or ""]
         line = f"  {name:<{width}} {value.value:>10.5g} {spread:<10} "
@@ -89,13 +91,8 @@ def value_lines(found: values.Values) -> str:
     return "\n".join(lines)
 
 
-SHOWN = 5  # runs listed under one cause
-WAITS = {"JobHeldUser": "held", "InJob": "their turn in a running job"}
-
-
 def state_counts(statuses: Sequence[RunStatus]) -> dict[str, int]:
-    found = Counter(status.state for status in statuses)
-    return {state: found[state] for state in STATES}
+    return {state: sum(status.state == state for status in statuses) for state in STATES}
 
 
 def tally(statuses: Sequence[RunStatus]) -> str:
@@ -121,19 +118,16 @@ def status_line(status: RunStatus) -> str:
 
 
 def detail_lines(statuses: Sequence[RunStatus], queue: Queue) -> Iterator[str]:
-    by_state = defaultdict(list)
-    for status in statuses:
-        by_state[status.state].append(status)
     for state in "running", "diverged":
-        if by_state[state]:
-            yield f"{state.capitalize()}:"
-            yield from (f"  {status_line(status)}" for status in by_state[state])
-    for (stage, cause), n in Counter((s.stage, s.cause) for s in by_state["queued"]).items():
-        yield f"Queued to {stage}: {n:,}" + (f" ({WAITS.get(cause, cause)})" if cause else "")
+        if lines := [f"  {status_line(s)}" for s in statuses if s.state == state]:
+            yield from [f"{state.capitalize()}:", *lines]
+    queued = Counter((s.stage, s.cause) for s in statuses if s.state == "queued")
+    for (stage, cause), n in queued.items():
+        yield f"Queued to {stage}: {n:,}" + (f" ({REASONS.get(cause, cause)})" if cause else "")
     yield from failure_lines(statuses)
     yield from damaged_lines(statuses)
-    if by_state["unknown"]:
-        yield f"Unknown: {len(by_state['unknown']):,}, since SLURM cannot be asked: {queue.error}."
+    if unknown := state_counts(statuses)["unknown"]:
+        yield f"Unknown: {unknown:,}, because SLURM cannot be reached: {queue.error}."
 
 
 def failure_lines(statuses: Sequence[RunStatus]) -> Iterator[str]:
@@ -143,10 +137,10 @@ def failure_lines(statuses: Sequence[RunStatus]) -> Iterator[str]:
             by_cause[status.cause].append(status)
     for cause, group in sorted(by_cause.items(), key=lambda item: -len(item[1])):
         yield f"Failed ({len(group):,}): {cause}"
-        for status in group[:SHOWN]:
+        for status in group[:RUNS_SHOWN]:
             yield f"  {status_line(status)}\n    log: {status.log}"
-        if len(group) > SHOWN:
-            yield f"  and {len(group) - SHOWN:,} more, which json=true lists"
+        if len(group) > RUNS_SHOWN:
+            yield f"  and {len(group) - RUNS_SHOWN:,} more (json=true lists them all)"
 
 
 def damaged_lines(statuses: Sequence[RunStatus]) -> list[str]:
@@ -154,7 +148,7 @@ def damaged_lines(statuses: Sequence[RunStatus]) -> list[str]:
 
 
 def stray_jobs(plan: Plan, queue: Queue) -> list[str]:
-    """The study's live jobs that hold no run of its present grid."""
+    """The ids of the study's queued or running jobs that have no run of its current grid."""
     ids = {task.id for task in plan.tasks}
     return [
         job.id
@@ -167,42 +161,37 @@ def stray_job_lines(plan: Plan, queue: Queue) -> Iterator[str]:
     if count := len(stray_jobs(plan, queue)):
         yield (
             f"This study has {plural(count, 'job')} in the queue for runs outside this grid. "
-            "cancel=true ends all of the study's jobs."
+            "cancel=true cancels all of the study's jobs."
         )
 
 
 def report_status(name: str, out: Path, queue: Queue) -> dict[str, Any]:
-    """The report on disk, and the job that is to write it or failed to."""
+    """The report's path and state, with the id and the log of the study's last report job."""
     page = out / "reports" / name / "index.html"
-    found: dict[str, Any] = {"path": str(page) if page.exists() else None}
-    found |= {"state": "written" if page.exists() else "todo", "job": None, "log": None}
+    path, state = (str(page), "written") if page.exists() else (None, "todo")
+    report = {"path": path, "state": state, "job": None, "log": None}
     jobs = [job for job in queue.of_study(name) if job.array.stage == "report"]
     if jobs:
         job = jobs[-1]
-        found |= {"job": job.id, "log": str(job.log(out))}
+        report |= {"job": job.id, "log": str(job.log(out))}
         if job.live:
-            found["state"] = "queued"
+            report["state"] = "queued"
         elif not (page.exists() and page.stat().st_mtime >= job.array.time):
             if queue.error and not job.array.cancelled:
-                found["state"] = "unknown"
+                report["state"] = "unknown"
             elif job_failure(job, out):
-                found["state"] = "failed"
+                report["state"] = "failed"
             elif page.exists():
-                found["state"] = "stale"
-    return found
+                report["state"] = "stale"
+    return report
 
 
-def report_line(found: dict[str, Any]) -> str:
+def report_line(report: dict[str, Any]) -> str:
     return "Report: " + {
         "written": "{path}",
         "todo": "not written yet",
         "stale": "{path} is older than the last submission",
         "queued": "job {job} will write it",
-        "unknown": "job {job} was to write it",
+        "unknown": "unknown, because the state of job {job} cannot be read",
         "failed": "job {job} failed; its log is {log}",
-    }[found["state"]].format(**found)
-
-
-def status_command(name: str, out: Path) -> str:
-    words = ["robustgap", "status", f"name={name}"]
-    return shlex.join(words if out == Path("outputs").absolute() else [*words, f"out={out}"])
+    }[report["state"]].format(**report)

@@ -1,4 +1,4 @@
-"""A study on this machine: its workers, and what a person sees of them."""
+"""Runs a study on this machine, and shows the progress of its workers."""
 
 import os
 import shutil
@@ -12,15 +12,15 @@ from robustgap.scheduling import console, pool
 
 
 def cores() -> int:
-    found = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return found or 1
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return count or 1
 
 
 def slots(runtime: Runtime, site: Local, devices: Sequence[str] | None = None) -> list[Runtime]:
-    """One runtime a process: `runs_per_gpu` for each worker, which has a GPU or some cores."""
+    """One runtime per process. A worker has a GPU or some cores, and `runs_per_gpu` processes."""
     devices = devices or find_devices(runtime)
-    usual = max(1, cores() // (runtime.threads or 1)) if devices[0] == "cpu" else len(devices)
-    workers = [devices[index % len(devices)] for index in range(site.workers or usual)]
+    default = max(1, cores() // (runtime.threads or 1)) if devices[0] == "cpu" else len(devices)
+    workers = [devices[index % len(devices)] for index in range(site.workers or default)]
     return pool.worker_runtimes(runtime, workers * site.runs_per_gpu, cores())
 
 
@@ -38,13 +38,13 @@ def find_devices(runtime: Runtime) -> list[str]:
 
 
 def has_no_gpu(runtime: Runtime) -> bool:
-    """For a dry run: as far as can be known without the seconds that importing torch takes."""
+    """A guess for the dry run, which avoids the slow import of torch."""
     drivers = shutil.which("nvidia-smi") or shutil.which("rocm-smi")
     return runtime.device == "cpu" or (runtime.device == "auto" and not drivers)
 
 
 def start_order(tasks: Sequence[Task]) -> list[Task]:
-    """Long tasks first, so that no worker is left alone with one at the end. Children last."""
+    """Long tasks first, so that the workers finish together. Tasks that need a parent go last."""
     ids = {task.id for task in tasks}
     return sorted(
         tasks, key=lambda t: (t.parent in ids, -(t.recipe.attack.steps if t.recipe.attack else 0))
@@ -76,12 +76,12 @@ def run_all(tasks: Sequence[Task], runtimes: Sequence[Runtime]) -> int:
                 progress.update(overall, completed=ended)
                 progress.update(bar, visible=False)
                 if kind == "failed" or progress.disable:
-                    how = f"failed: {content}" if kind == "failed" else f"{content:.1f} s"
+                    outcome = f"failed: {content}" if kind == "failed" else f"{content:.1f} s"
                     label = f"{task.id} {describe(task.labels)}"
-                    print(f"[{ended}/{len(tasks)}] {label}: {how}", flush=True)
+                    print(f"[{ended}/{len(tasks)}] {label}: {outcome}", flush=True)
     seconds = time.perf_counter() - began
     print(
         f"{plural(ended - failures, 'run')} in {seconds:.0f} s, on {plural(count, 'worker')}. "
-        f"Training and measuring took {busy / seconds / count:.0%} of their time."
+        f"Training and measuring took {busy / seconds / count:.0%} of the workers' time."
     )
     return failures

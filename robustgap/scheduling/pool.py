@@ -1,7 +1,7 @@
-"""A bounded pool of long-lived workers, on this machine or inside a job.
+"""A fixed number of long-lived worker processes, on this machine or inside a job.
 
-The standard pools end altogether when one worker is killed, as for memory. Here that costs one
-run, which is recorded as failed, and the worker is replaced.
+Python's own pools break when one worker is killed, for example because it ran out of memory.
+This pool records that worker's run as failed, and replaces the worker.
 """
 
 import dataclasses
@@ -34,8 +34,8 @@ class Event(NamedTuple):
 def worker_runtimes(runtime: Runtime, devices: Sequence[str], cores: int) -> list[Runtime]:
     """One runtime for each of `devices`, with its share of the cores."""
     limit = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    most = int(limit) if limit.isdecimal() and int(limit) else cores
-    threads = runtime.threads or max(1, min(most, cores // len(devices)))
+    max_threads = int(limit) if limit.isdecimal() and int(limit) else cores
+    threads = runtime.threads or max(1, min(max_threads, cores // len(devices)))
     return [dataclasses.replace(runtime, threads=threads, device=device) for device in devices]
 
 
@@ -48,7 +48,7 @@ class _Worker:
 
 
 class Pool:
-    """With `warning_seconds`, it stops when SLURM warns that so little time is left."""
+    """With `warning_seconds`, the pool stops when SLURM warns that the time limit is that close."""
 
     def __init__(
         self, slots: Sequence[Runtime], stages: Sequence[str], warning_seconds: int | None = None
@@ -56,13 +56,13 @@ class Pool:
         self.slots, self.stages, self.warning_seconds = slots, stages, warning_seconds
         self.workers: dict[int, _Worker] = {}  # by slot
         self.deadline: float | None = None
-        self.out_of_time = False  # whether the warning left work undone
+        self.out_of_time = False  # whether the warning stopped the pool with tasks left
         if warning_seconds:
             for number in WARNINGS:
                 signal.signal(number, self._warn)
 
     def run(self, tasks: Sequence[Task]) -> Generator[Event, None, None]:
-        """Start the tasks in order, a child only after its parent. Close it to end the workers."""
+        """Run the tasks in order, each after its parent. Closing the generator ends the workers."""
         waiting, untrained, left = list(tasks), {task.id for task in tasks}, len(tasks)
         try:
             for slot in range(min(len(tasks), len(self.slots))):
@@ -74,7 +74,7 @@ class Pool:
                     # A plug-in's forked child may keep a dead worker's pipe open.
                     if worker.process.is_alive() and not worker.pipe.poll():
                         continue
-                    if event := self._receive(slot, more=bool(waiting)):
+                    if event := self._receive(slot, tasks_waiting=bool(waiting)):
                         if event.kind != "epoch":
                             untrained.discard(event.task.id)
                         left -= event.kind in ("done", "failed")
@@ -93,7 +93,7 @@ class Pool:
 
     def _warn(self, *_: object) -> None:
         if self.deadline is None and self.warning_seconds:
-            # The workers stop by themselves after two thirds, and then write their checkpoints.
+            # The workers stop after two thirds of the time, and need the rest to save checkpoints.
             self.deadline = time.monotonic() + self.warning_seconds * 0.9
             for worker in list(self.workers.values()):
                 with suppress(ProcessLookupError):
@@ -104,15 +104,14 @@ class Pool:
         ours, theirs = context.Pipe()
         settings = self.slots[slot], self.stages, self.warning_seconds
         process = context.Process(target=serve, args=(theirs, *settings))
-        # These would end a worker that has not yet set its handlers.
-        before = signal.pthread_sigmask(
-            signal.SIG_BLOCK, (*WARNINGS, signal.SIGTERM, signal.SIGINT)
-        )
+        # These signals would kill a worker that has not yet installed its handlers.
+        blocked = *WARNINGS, signal.SIGTERM, signal.SIGINT
+        old_mask = signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
         try:
             process.start()
             self.workers[slot] = _Worker(process, ours)
         finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+            signal.pthread_sigmask(signal.SIG_SETMASK, old_mask)
         theirs.close()
 
     def _retire(self, slot: int) -> None:
@@ -124,14 +123,14 @@ class Pool:
     def _assign(self, waiting: list[Task], untrained: set[str]) -> Iterator[Event]:
         for slot, worker in self.workers.items():
             if worker.ready and worker.task is None and self.deadline is None:
-                free = (i for i, task in enumerate(waiting) if task.parent not in untrained)
-                if (index := next(free, None)) is not None:
+                startable = (i for i, task in enumerate(waiting) if task.parent not in untrained)
+                if (index := next(startable, None)) is not None:
                     worker.task = waiting.pop(index)
-                    with suppress(ConnectionError):  # a dead worker shows at the next read
+                    with suppress(ConnectionError):  # the next read notices a dead worker
                         worker.pipe.send(worker.task)
                     yield Event("started", slot, worker.task)
 
-    def _receive(self, slot: int, more: bool) -> Event | None:
+    def _receive(self, slot: int, tasks_waiting: bool) -> Event | None:
         worker, runtime = self.workers[slot], self.slots[slot]
         task = worker.task
         kind, content = "", ""
@@ -139,22 +138,19 @@ class Pool:
             if worker.pipe.poll():
                 kind, content = worker.pipe.recv()
         if not kind:
-            # When a whole job or terminal is killed, the workers may go first. No run is to blame.
+            # If the entire job is being killed, the pool dies during this wait and blames no run.
             time.sleep(1)
-            kind = "died" if worker.ready else "refused"
-            content = (
-                f"Its worker died with exit code {worker.process.exitcode}, "
-                "perhaps killed for memory."
-            )
+            kind, code = "died" if worker.ready else "refused", worker.process.exitcode
+            content = f"Its worker died with exit code {code}, perhaps killed for lack of memory."
         if kind == "ready":
             worker.ready = True
         elif kind in ("done", "failed"):
             worker.task = None
-        # Some CUDA errors stay with their process.
+        # After some CUDA errors, a process cannot use its GPU again.
         replaced = kind == "died" or (kind == "failed" and runtime.device != "cpu")
         if replaced or kind in ("refused", "stopped"):
             self._retire(slot)
-        if replaced and more and self.deadline is None:
+        if replaced and tasks_waiting and self.deadline is None:
             self._start(slot)
         elif kind == "stopped":
             self._warn()

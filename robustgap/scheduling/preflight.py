@@ -1,4 +1,4 @@
-"""What can be known to fail before any work starts, without importing torch."""
+"""Checks for missing data and code before any work starts. They do not import torch."""
 
 from collections.abc import Sequence
 from importlib.util import find_spec

@@ -2,9 +2,8 @@
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from robustgap.config import Task
@@ -21,11 +20,11 @@ ENDINGS = {
     r"NODE_FAIL|DUE TO NODE FAILURE": "Its job's node failed.",
     r"PREEMPTED|DUE TO PREEMPTION": "Its job was pre-empted, and the site did not requeue it.",
 }
-CANCELLED = r"CANCELLED AT \S+ (\*\*\*|DUE to SIGNAL Terminated)"  # the second from SLURM 25.05
+CANCELLED = r"CANCELLED AT \S+ (\*\*\*|DUE to SIGNAL Terminated)"  # the latter since SLURM 25.05
 
 
 def run_status(run: Run, task: Task | None, queue: Queue = NO_JOBS) -> RunStatus:
-    """`task` is None for a run that no study lists, so that its measures are not known."""
+    """`task` is None if no study lists the run. It is then unknown which measures the run needs."""
     status = RunStatus(run.id, task.labels if task else {}, "todo")
     try:
         recipe, labels = run.recipe() if run.record() else (None, {})
@@ -52,13 +51,13 @@ def run_status(run: Run, task: Task | None, queue: Queue = NO_JOBS) -> RunStatus
 
 
 def run_statuses(tasks: Sequence[Task], out: Path, queue: Queue | None = None) -> list[RunStatus]:
-    """Without a `queue`, SLURM is asked, if any job was ever submitted from `out`."""
+    """Without a `queue`, this calls squeue, but only if a job was ever submitted from `out`."""
     queue = queue or read_queue(out, seconds=10)
     return [run_status(Run.at(out, task.id), task, queue) for task in tasks]
 
 
 def undamaged_status(run: Run, task: Task) -> RunStatus:
-    """For a process that is about to work on the run. A damaged run is refused."""
+    """The status of a run that is about to be trained or measured. A damaged run is refused."""
     status = run_status(run, task)
     if status.state == "damaged":
         raise Refusal(status.cause)
@@ -81,24 +80,24 @@ def _unfinished(status: RunStatus, run: Run, queue: Queue) -> RunStatus:
     job, out = jobs[-1] if jobs else None, run.folder.parents[1]
     if job:
         status = replace(status, job=job.id, log=str(job.log(out)))
-    now: Callable[..., RunStatus] = partial(replace, status)
     if run.busy():
-        return now(state="running")
+        return replace(status, state="running")
     failure = run.failure(since=job.array.time if job else 0) or {}
     if job and queue.error and not job.array.cancelled:
-        return now(state="unknown", cause=failure.get("cause"))
+        return replace(status, state="unknown", cause=failure.get("cause"))
     if failure:
-        return now(state="failed", cause=failure.get("cause"), log=failure.get("log"))
+        return replace(status, state="failed", cause=failure.get("cause"), log=failure.get("log"))
     if job is None:
         return status
     if job.entry and job.entry.live:
         if job.entry.state != "RUNNING":
             reason = None if job.entry.reason == "None" else job.entry.reason
-            return now(state="queued", cause=reason)
-        alone = len(job.array.packs[job.index]) == 1
-        return now(state="running") if alone else now(state="queued", cause="InJob")
+            return replace(status, state="queued", cause=reason)
+        if len(job.array.packs[job.index]) == 1:
+            return replace(status, state="running")
+        return replace(status, state="queued", cause="InJob")
     cause = job_failure(job, out)
-    return now(state="failed" if cause else "todo", cause=cause)
+    return replace(status, state="failed" if cause else "todo", cause=cause)
 
 
 def job_failure(job: Job, out: Path) -> str | None:
@@ -106,22 +105,23 @@ def job_failure(job: Job, out: Path) -> str | None:
     state = job.entry.state if job.entry else ""
     if job.array.cancelled or state in ("CANCELLED", "COMPLETED"):
         return None
-    said = _last_allocation(job.log(out))
+    output = _last_allocation(job.log(out))
     for pattern, cause in ENDINGS.items():
-        if re.search(pattern, f"{state}\n{said}"):
+        if re.search(pattern, f"{state}\n{output}"):
             return cause
-    if said is None:
-        # Once SLURM has forgotten a job, nothing else tells the two causes apart.
+    if output is None:
+        # Once SLURM has forgotten a job, these two causes look the same.
         other = "" if state else " It may also have been cancelled with scancel before it started."
         return f"Its job wrote no log. Can the nodes write to `out`?{other}"
-    if not state and re.search(f"{CANCELLED}|Job completed successfully", said):
+    if not state and re.search(f"{CANCELLED}|Job completed successfully", output):
         return None
-    if "task 0: Killed" in said:
-        return "Its job was killed, perhaps for memory."
+    if "task 0: Killed" in output:
+        return "Its job was killed, perhaps because it ran out of memory."
     return "Its job ended early. The log may say why."
 
 
 def _last_allocation(log: Path) -> str | None:
+    """The end of the log, from the job's last start onwards. None if there is no log."""
     try:
         with log.open("rb") as file:
             file.seek(max(0, file.seek(0, os.SEEK_END) - 2**16))

@@ -1,4 +1,4 @@
-"""The two things that a worker or a job does to a run: train it, and measure it."""
+"""The two stages of a run: training and measuring."""
 
 import dataclasses
 import gc
@@ -18,23 +18,18 @@ from robustgap.measures.runner import run_measures
 from robustgap.store import values
 from robustgap.store.run import STATE, Run
 from robustgap.store.tensors import load_tensors
-from robustgap.training import trainer
+from robustgap.training import induced_data, trainer
 from robustgap.training.factory import load_model, load_run_data
-from robustgap.training.induced_data import (
-    delete_induced_data,
-    end_if_parent_diverged,
-    load_induced_data,
-)
 
 
 def train_task(task: Task, runtime: Runtime, on_epoch: trainer.OnEpoch = lambda row: None) -> bool:
-    """Train or resume the run. False if its training had already ended."""
+    """Train or resume the run. Returns False if its training had already ended."""
     device, run = devices.activate(runtime), Run.at(runtime.out, task.id)
     with _working(run, "train"):
         if run.result() is not None:
             run.weights(STATE).unlink(missing_ok=True)
             return False
-        if task.parent and end_if_parent_diverged(run, task, runtime):
+        if task.parent and induced_data.end_if_parent_diverged(run, task, runtime):
             return True
         data = _data(run, task.recipe, runtime, device)
         trainer.train(run, task.recipe, task.labels, data, runtime, on_epoch)
@@ -42,16 +37,16 @@ def train_task(task: Task, runtime: Runtime, on_epoch: trainer.OnEpoch = lambda 
 
 
 def measure_task(task: Task, runtime: Runtime) -> int:
-    """Take the missing measures of the task's checkpoints, and return how many there were."""
+    """Compute the missing measures of the task's checkpoints, and return how many there were."""
     device, run = devices.activate(runtime), Run.at(runtime.out, task.id)
-    if run.result() is None:  # checked outside the lock, to keep the training's own failure
+    if run.result() is None:  # checked first, because `_working` clears the training's failure
         raise Refusal(f"Run {run.id} cannot be measured, since its training has not ended.")
     with _working(run, "measure"):
         result = run.result()
         if result is None or result.status == "diverged":
             return 0
-        run.weights(STATE).unlink(missing_ok=True)  # left by a kill just after the result
-        recipe = dataclasses.replace(task.recipe, extra_data=None)  # never measured on
+        run.weights(STATE).unlink(missing_ok=True)  # remains if the process was killed at the end
+        recipe = dataclasses.replace(task.recipe, extra_data=None)  # no measure uses the extra data
         data = cache(partial(_data, run, recipe, runtime, device))
         computed = 0
         errors: list[Exception] = []
@@ -63,24 +58,24 @@ def measure_task(task: Task, runtime: Runtime) -> int:
                 measured = run_measures(task.measuring, probe, run.measures(checkpoint))
                 computed += measured.computed
                 errors += filter(None, [measured.error])
-            except Exception as error:  # the other checkpoints still get their turn
+            except Exception as error:  # the other checkpoints are still measured
                 errors.append(error)
         if errors:
             raise errors[0]
-        delete_induced_data(run)
+        induced_data.delete_induced_data(run)
         return computed
 
 
 def _data(run: Run, recipe: Recipe, runtime: Runtime, device: torch.device) -> Data:
     data = load_run_data(run, recipe, runtime, device)
-    return load_induced_data(run, recipe, data, runtime) if recipe.induced else data
+    return induced_data.load_induced_data(run, recipe, data, runtime) if recipe.induced else data
 
 
 def _probe(
     run: Run, checkpoint: str, task: Task, load: Callable[[], Data], runtime: Runtime
 ) -> Probe:
     data = load()
-    quick = devices.has_bfloat16(data.train.device)
+    has_bfloat16 = devices.has_bfloat16(data.train.device)
     return Probe(
         load_model(run, checkpoint, task.recipe, data),
         data.train,
@@ -90,26 +85,26 @@ def _probe(
         init=load_tensors(run.weights("init"))[0],
         training_attack=task.recipe.attack,
         batch_size=runtime.eval_batch_size,
-        precision=run.started()["precision_used"] if quick else "fp32",
+        precision=run.started()["precision_used"] if has_bfloat16 else "fp32",
     )
 
 
 def _copy_from_twin(run: Run, task: Task, checkpoint: str) -> None:
-    """`best` and `last` are the same weights here, so what one has need not be computed again."""
+    """Copy the measures between `best` and `last`, for a run where they are the same weights."""
     twin = run.measures("last" if checkpoint == "best" else "best")
     for name in values.missing(run.measures(checkpoint), task.measuring):
-        if found := values.load(twin, task.measuring, name):
-            values.save(run.measures(checkpoint), task.measuring, name, found)
+        if stored := values.load(twin, task.measuring, name):
+            values.save(run.measures(checkpoint), task.measuring, name, stored)
 
 
 @contextmanager
 def _working(run: Run, stage: str) -> Iterator[None]:
-    """Hold the run's lock, and leave the cause of a failure where `status` finds it."""
-    run.record()  # a folder of a newer format is not to be touched
+    """Hold the run's lock, and save the cause of any failure for `status` to show."""
+    run.record()  # refuses a folder of a newer format before writing to it
     with run.locked():
         run.clear_failure()
         if torch.cuda.is_initialized():
-            gc.collect()  # cycles would keep an earlier run's weights and graph on the GPU
+            gc.collect()  # reference cycles keep an earlier run's weights and graph on the GPU
         try:
             yield
         except Exception as error:

@@ -1,4 +1,4 @@
-"""A worker: a process that trains and measures one run after another, as the pool tells it."""
+"""A worker process, which trains and measures the runs that the pool sends to it."""
 
 import ctypes
 import logging
@@ -20,16 +20,16 @@ from robustgap.config import Runtime, Task
 from robustgap.errors import Refusal, one_line
 from robustgap.store.run import Run
 
-# SLURM's warning. Jobs ask for the second, and SUBMITIT_PREEMPT_SIGNAL may choose the first.
+# The signals that warn of the time limit. Jobs ask for USR2; SUBMITIT_PREEMPT_SIGNAL may pick USR1.
 WARNINGS = signal.SIGUSR1, signal.SIGUSR2
 
 
 class OutOfTime(BaseException):
-    """Not an Exception, so that no run records it as its failure."""
+    """Stops a worker. It is not an Exception, so that it is not recorded as the run's failure."""
 
 
 class Clock:
-    """After SLURM's warning, stops the work at the end of an epoch, or in time anyway."""
+    """After SLURM's warning, stops the work when the epoch ends or the grace period runs out."""
 
     def __init__(self, warning_seconds: int | None) -> None:
         self.warned, self.grace = False, (warning_seconds or 0) * 2 / 3
@@ -42,7 +42,7 @@ class Clock:
 
     def check(self, *_: object) -> None:
         if self.warned:
-            signal.setitimer(signal.ITIMER_REAL, 0)  # the last checkpoint is yet to be written
+            signal.setitimer(signal.ITIMER_REAL, 0)  # no alarm may interrupt the last checkpoint
             raise OutOfTime
 
     def _warn(self, *_: object) -> None:
@@ -52,17 +52,17 @@ class Clock:
 
 
 def spawn_context() -> SpawnContext:
-    """CUDA does not survive a fork."""
-    # Workers are ended by a kill. The tracker tidies up after them, and need not say so.
+    """The context for starting processes. They are spawned, because CUDA fails after a fork."""
+    # Workers end by being killed, so silence the tracker's warnings as it cleans up after them.
     with patch.dict(os.environ, PYTHONWARNINGS="ignore"):
         resource_tracker.ensure_running()
     return multiprocessing.get_context("spawn")
 
 
 def exit_with_parent() -> None:
-    """End this process with its parent, however that ends. The parent handles Ctrl-C."""
+    """Make this process exit when its parent ends for any reason. The parent handles Ctrl-C."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    if sys.platform == "linux":  # at once, even while a library holds the interpreter's lock
+    if sys.platform == "linux":  # works immediately, even while a library holds the GIL
         set_parent_death_signal = 1
         ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
 
@@ -80,11 +80,11 @@ def serve(
 ) -> None:
     exit_with_parent()
     clock = Clock(warning_seconds)
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # the pool held signals back until now
-    if not warning_seconds:  # the report gathers the flags behind these warnings
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # the pool blocked signals until now
+    if not warning_seconds:  # the report lists the flags that cause these warnings
         logging.getLogger("robustgap.measures").setLevel(logging.ERROR)
 
-    def tell(kind: str, content: object = None) -> None:
+    def send(kind: str, content: object = None) -> None:
         pipe.send((kind, content))
 
     with suppress(EOFError, ConnectionError):  # the pool is gone
@@ -92,23 +92,23 @@ def serve(
             from robustgap import devices
 
             devices.activate(runtime)
-            tell("ready")
+            send("ready")
             while task := pipe.recv():
                 clock.check()
-                tell(*_attempt(task, runtime, stages, clock, tell))
+                send(*_attempt(task, runtime, stages, clock, send))
         except Refusal as error:
-            tell("refused", str(error))
+            send("refused", str(error))
         except OutOfTime:
-            tell("stopped")
+            send("stopped")
 
 
 def _attempt(
-    task: Task, runtime: Runtime, stages: Sequence[str], clock: Clock, tell: Callable[..., None]
+    task: Task, runtime: Runtime, stages: Sequence[str], clock: Clock, send: Callable[..., None]
 ) -> tuple[str, object]:
     from robustgap.scheduling.stages import measure_task, train_task
 
     def on_epoch(row: dict[str, float]) -> None:
-        tell("epoch", row)
+        send("epoch", row)
         if row["epoch"] < task.recipe.epochs:
             clock.check()
 
@@ -118,11 +118,11 @@ def _attempt(
             if task.parent and Run.at(runtime.out, task.parent).result() is None:
                 raise Refusal(f"It needs run {task.parent}, whose training did not end.")
             train_task(task, runtime, on_epoch)
-            tell("trained")
+            send("trained")
         if (stage := stages[-1]) == "measure":
             measure_task(task, runtime)
     except Exception as error:
-        # Some errors come before the run's lock is taken, and so are not saved yet.
+        # Some errors come before the run's lock is taken, and so have not been saved yet.
         run = Run.at(runtime.out, task.id)
         run.save_failure_from_outside(stage, one_line(error), traceback.format_exc())
         return "failed", one_line(error)

@@ -1,4 +1,4 @@
-"""Profiles, the choices made from them, and the price. Times here are made up, never asserted."""
+"""Profiles, the choices made from them, and the cost estimate. No test depends on real timings."""
 
 import dataclasses
 import json
@@ -82,7 +82,7 @@ def test_more_runs_are_advised_only_for_a_clear_gain():
     assert best_count({"1": 1, "2": 1.95}) == 1
 
 
-def test_the_price_is_the_sum_of_its_parts(tmp_path):
+def test_the_cost_is_the_sum_of_its_parts(tmp_path):
     plan = planned(*NARROW, "measures=errors", "dataset.train_size=160")
     errors = plan.tasks[0].measuring.measures["errors"]
     found = timing(
@@ -100,26 +100,26 @@ def test_the_price_is_the_sum_of_its_parts(tmp_path):
         RunStatus(t.id, {}, "todo", "train", e) for t, e in zip(plan.tasks, (0, 15), strict=True)
     ]
 
-    def price(runs_per_gpu=1, device="cuda"):
+    def estimate(runs_per_gpu=1, device="cuda"):
         runtime = Runtime(tmp_path, device=device, history_every=5, history_size=128)
-        return cost.price(plan, statuses, runtime, Local(None, runs_per_gpu))
+        return cost.estimate(plan, statuses, runtime, Local(None, runs_per_gpu))
 
     # An epoch is a batch of 128 and one of 32. The second run has 5 of its 20 epochs left.
     training = 20 * (0.25 * 3 + 0.5) + 5 * (3 + 0.5) + 2 * 7
     validation = 3 * (20 + 2 * 4 + 5 + 2 * 1)
-    assert price().seconds == pytest.approx(training + validation + 4 * (50 + 1))
-    assert price(2).seconds == pytest.approx(price().seconds * 1.2 / 2)
-    assert price(2).runs[plan.tasks[0].id].memory == {"host": 2e9, "device": 4e9}
-    assert not any("roughly" in cost.basis for cost in price().runs.values())
+    assert estimate().seconds == pytest.approx(training + validation + 4 * (50 + 1))
+    assert estimate(2).seconds == pytest.approx(estimate().seconds * 1.2 / 2)
+    assert estimate(2).runs[plan.tasks[0].id].memory == {"host": 2e9, "device": 4e9}
+    assert not any("roughly" in cost.basis for cost in estimate().runs.values())
     found.validation = {"4": 1.0}
     profiles.save(tmp_path, Profile(hardware, False, 0, {}, {key: found}))
-    assert all("roughly" in cost.basis for cost in price().runs.values())
-    assert {cost.basis for cost in price(device="cpu").runs.values()} == {"measured"}
+    assert all("roughly" in cost.basis for cost in estimate().runs.values())
+    assert {cost.basis for cost in estimate(device="cpu").runs.values()} == {"measured"}
 
     profiles.path_of(tmp_path, hardware).unlink()
     other = dataclasses.replace(hardware, torch="1.0")
     profiles.save(tmp_path, Profile(other, False, 0, {}, {key: found}))
-    assert {cost.basis for cost in price().runs.values()} == {"assumed"}
+    assert {cost.basis for cost in estimate().runs.values()} == {"assumed"}
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""A small whole study through the commands, with a GPU."""
+"""A small but complete study, run through the commands with a GPU."""
 
 import json
 
@@ -70,11 +70,11 @@ def test_calibrating_a_gpu_verifies_a_graph_that_training_then_uses(tmp_path, gp
     study = "study=demo", "method=at", "steps=2", "optimizer=sgd", "aug=none", "measures=errors"
     study += "dataset.train_size=64", "dataset.test_size=32", "batch_size=32", "device=cuda"
     said = run("calibrate", *study, "compile=graph", cwd=tmp_path, env=gpu_env)
-    assert "in mode graph" in said and "Give cluster.runs_per_gpu=" in said, said
+    assert "in mode graph" in said and "Set cluster.runs_per_gpu=" in said, said
     price = json.loads(run("study", *study, "dry_run=true", "json=true", cwd=tmp_path))
     assert price["calibrated"] and price["memory_gb"]["tiny_cnn"].keys() == {"host", "device"}
 
-    # What is fastest is a matter of timing, so the test decides it.
+    # Real timings vary, so the test itself makes the graph the fastest mode.
     (profile,) = profiles.load_all(tmp_path / "outputs")
     (timing,) = profile.models.values()
     timing.modes["graph"] = profiles.Mode(0, {"32": 1e-6})

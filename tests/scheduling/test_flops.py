@@ -71,6 +71,6 @@ def test_on_a_cpu_small_batches_cost_more_and_finished_runs_still_come_first(tas
 
     assert time(32)[1] == "measured"
     more_passes = 23 * 30 * (512 // 32 - 512 // 256)
-    assert time(32)[0] - time(256)[0] == pytest.approx(more_passes * flops.CORE_SECONDS_A_PASS)
+    assert time(32)[0] - time(256)[0] == pytest.approx(more_passes * flops.CORE_SECONDS_PER_PASS)
     assert time(32, 10)[0] == pytest.approx(time(32)[0] / 3)
     assert time(128, timed=[(task.recipe, 60.0)]) == (60, "same model")

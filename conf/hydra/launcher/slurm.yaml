@@ -1,4 +1,4 @@
-# What `-m hydra/launcher=submitit_slurm` runs with. Change a key as in hydra.launcher.partition=gpu.
+# The settings of `-m hydra/launcher=submitit_slurm`. Change one like this: hydra.launcher.partition=gpu
 _target_: hydra_plugins.hydra_submitit_launcher.submitit_launcher.SlurmLauncher
 submitit_folder: ${hydra.sweep.dir}
 name: robustgap-${hydra.job.config_name}
@@ -16,7 +16,7 @@ mem_gb: null
 setup: null
 array_parallelism: 256
 signal_delay_s: 120
-max_num_timeout: 30 # requeues at the time limit; each goes on from the last whole epoch
+max_num_timeout: 30 # how often a job may requeue at the time limit; it resumes from its last checkpoint
 stderr_to_stdout: true
 additional_parameters:
   requeue: true

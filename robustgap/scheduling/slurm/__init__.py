@@ -1,1 +1,1 @@
-"""Studies on SLURM: laid out as arrays, submitted through Submitit, and followed by name."""
+"""Plans a study as SLURM job arrays, submits them with Submitit, and tracks them by job name."""

@@ -1,4 +1,4 @@
-"""A copy of the code at submission, so that an edit or an upgrade changes no queued job."""
+"""Copies the code at submission, so that later edits and upgrades do not affect queued jobs."""
 
 import dataclasses
 import os
@@ -17,13 +17,13 @@ from robustgap.errors import Refusal
 from robustgap.store.provenance import COMMIT_FILE, provenance
 
 SMALL_BYTES = 2**18  # a larger file that is not Python, such as weights, is linked
-MOST_ENTRIES = 10_000  # in one plug-in folder
+MAX_ENTRIES = 10_000  # in one plug-in folder
 
 
 @dataclass(frozen=True)
 class Snapshot:
     root: Path  # holds the package, and goes first on a job's PYTHONPATH
-    copies: dict[str, str]  # of the plug-in folders, by their real paths
+    copies: dict[str, str]  # maps the real path of each plug-in folder to its copy
 
     def enter(self, runtime: Runtime) -> Runtime:
         """Make this process, and those that it starts, import plug-ins from the copies."""
@@ -32,7 +32,7 @@ class Snapshot:
             return [self.copies.get(os.path.realpath(folder), folder) for folder in folders]
 
         sys.path[:] = swapped(sys.path)
-        # An editable install may find its package by a hook, and be on no path.
+        # An editable install may use an import hook instead of sys.path, so add every copy.
         folders = dict.fromkeys([*swapped(runtime.import_paths), *self.copies.values()])
         return dataclasses.replace(runtime, import_paths=tuple(folders))
 
@@ -41,15 +41,15 @@ def take_snapshot(root: Path, tasks: Sequence[Task], runtime: Runtime) -> Snapsh
     plugins = _plugin_files(tasks, runtime)
     folders = [*map(Path, runtime.import_paths), *plugins.values()] if plugins else []
     listed = {
-        folder: list(islice(_entries(folder, runtime.out.resolve(), list(plugins)), MOST_ENTRIES))
+        folder: list(islice(_entries(folder, runtime.out.resolve(), list(plugins)), MAX_ENTRIES))
         for folder in dict.fromkeys(folder.resolve() for folder in folders if folder.is_dir())
     }
-    for folder in (folder for folder, entries in listed.items() if len(entries) == MOST_ENTRIES):
+    if large := [folder for folder, entries in listed.items() if len(entries) == MAX_ENTRIES]:
         raise Refusal(
-            f"Jobs run a copy of your plug-in folders, and {folder} has {MOST_ENTRIES:,} files or "
-            "more. Keep the plug-ins in a smaller folder, and submit from a smaller one too."
+            f"Jobs run a copy of your plug-in folders, but {large[0]} has {MAX_ENTRIES:,} files "
+            "or more. Keep the plug-ins in a smaller folder, and submit from a smaller one too."
         )
-    # Contents only: an installed package may be read-only, and its copy is added to.
+    # Permissions are not copied: an installed package may be read-only, and we write to the copy.
     for source, place in (PACKAGE_DIR, root / "robustgap"), (CONF_DIR, root / "robustgap/conf"):
         for path in source.rglob("*"):
             if path.is_file() and path.suffix != ".pyc":
@@ -69,21 +69,21 @@ def take_snapshot(root: Path, tasks: Sequence[Task], runtime: Runtime) -> Snapsh
 
 
 def _plugin_files(tasks: Sequence[Task], runtime: Runtime) -> dict[Path, Path]:
-    """Where each plug-in's module lies, without its suffix, and the folder that it is found in."""
+    """Maps the path of each plug-in module, without its suffix, to its import folder."""
     add_import_paths(runtime.import_paths)
-    found = {}
+    modules = {}
     for target in {part.target for task in tasks for part in task.components if not part.built_in}:
         names = target.split(".")[:-1]
         spec = find_spec(names[0])
         for place in (spec.submodule_search_locations or [spec.origin or ""]) if spec else ():
             folder = Path(place).parent.resolve()
             if folder.name not in ("site-packages", "dist-packages") and os.path.exists(place):
-                found[folder.joinpath(*names)] = folder
-    return found
+                modules[folder.joinpath(*names)] = folder
+    return modules
 
 
 def _entries(folder: Path, out: Path, plugins: list[Path]) -> Iterator[tuple[Path, bool]]:
-    """Each file or folder, and whether to copy it. The rest is linked, so that it is found too."""
+    """Each file or folder, with True if it is to be copied and False if it is to be linked."""
     for path in folder.iterdir():
         if path.name == "__pycache__" or path.resolve() == out:
             continue
@@ -96,12 +96,9 @@ def _entries(folder: Path, out: Path, plugins: list[Path]) -> Iterator[tuple[Pat
 
 
 def _is_package(path: Path) -> bool:
-    """Two levels are enough to tell, and listing a folder of images to its end takes minutes."""
-    if (
-        not path.name.isidentifier()
-        or not os.access(path, os.R_OK)
-        or path.resolve() == PACKAGE_DIR
-    ):
+    """Whether the folder has Python code in its top two levels. A full search may take minutes."""
+    importable = path.name.isidentifier() and os.access(path, os.R_OK)
+    if not importable or path.resolve() == PACKAGE_DIR:
         return False
     code = path.is_dir() and (any(path.glob("*.py")) or any(path.glob("*/*.py")))
     return code and not (path / "pyvenv.cfg").exists() and not (path / "conda-meta").exists()

@@ -1,4 +1,4 @@
-"""SLURM's own commands. None may hang, and none needs accounting."""
+"""Calls SLURM's commands. Each call has a timeout, and none needs SLURM's accounting."""
 
 import os
 import re
@@ -18,12 +18,12 @@ ENDED = {
 
 
 class Unreachable(Refusal):
-    """A SLURM command is absent, failed or did not answer."""
+    """A SLURM command is not installed, has failed, or did not answer in time."""
 
 
 @dataclass(frozen=True)
 class Entry:
-    """A line of the queue: a plain job, or one job of an array."""
+    """A line of squeue's output: a plain job, or one job of an array."""
 
     name: str
     array_id: str
@@ -38,10 +38,10 @@ class Entry:
 
 
 def call(*command: str, seconds: float = 30, cluster: str | None = None) -> str:
-    """`cluster` is None for the cluster that this machine belongs to."""
-    # A profile's SQUEUE_PARTITION and the like would hide jobs, which would then be sent twice.
+    """Run a command and return its output. `cluster` is None for this machine's own cluster."""
+    # Variables such as SQUEUE_PARTITION would hide jobs, which would then be submitted twice.
     hidden = "SQUEUE_", "SCANCEL_", "SLURM_CLUSTERS"
-    env = {k: v for k, v in os.environ.items() if not k.startswith(hidden)} | addressing(cluster)
+    env = {k: v for k, v in os.environ.items() if not k.startswith(hidden)} | cluster_env(cluster)
     try:
         done = subprocess.run(
             command, env=env, capture_output=True, text=True, errors="replace", timeout=seconds
@@ -49,27 +49,27 @@ def call(*command: str, seconds: float = 30, cluster: str | None = None) -> str:
     except FileNotFoundError:
         raise Unreachable(f"there is no {command[0]} on this machine") from None
     except subprocess.TimeoutExpired:
-        raise Unreachable(f"{command[0]} gave no answer in {seconds:g} s") from None
+        raise Unreachable(f"{command[0]} did not answer in {seconds:g} s") from None
     if done.returncode:
-        said = done.stderr.strip().rpartition("\n")[2]
-        raise Unreachable(said or f"{command[0]} ended with status {done.returncode}")
+        message = done.stderr.strip().rpartition("\n")[2]
+        raise Unreachable(message or f"{command[0]} ended with status {done.returncode}")
     return done.stdout
 
 
-def addressing(cluster: str | None) -> dict[str, str]:
+def cluster_env(cluster: str | None) -> dict[str, str]:
     return {"SLURM_CLUSTERS": cluster} if cluster else {}
 
 
 @cache
 def chosen_cluster() -> str | None:
-    """Where new jobs go: the cluster that SLURM_CLUSTERS names, unless it is this machine's own."""
+    """The cluster for new jobs, as named by SLURM_CLUSTERS. None means this machine's own."""
     name = os.environ.get("SLURM_CLUSTERS", "").strip()
     if not name:
         return None
     if "," in name or name == "all":
         raise Refusal(
-            f"SLURM_CLUSTERS={name} names several clusters, and a study's jobs must wait for one "
-            "another on one. Set it to one name, or unset it."
+            f"SLURM_CLUSTERS={name} names several clusters, but a study's jobs depend on each "
+            "other and must run on one cluster. Set it to one name, or unset it."
         )
     with suppress(Unreachable):  # addressing a cluster by name needs accounting
         own = re.findall(r"ClusterName\s*=\s*(\S+)", call("scontrol", "show", "config", seconds=10))
@@ -79,7 +79,7 @@ def chosen_cluster() -> str | None:
 
 
 def squeue(users: Collection[int], seconds: float = 30, cluster: str | None = None) -> list[Entry]:
-    """The users' jobs, with those that ended in the last few minutes."""
+    """The users' jobs, including those that ended in the last few minutes."""
     text = call(
         *("squeue", "--noheader", "--all", "--array", "--states=all"),
         f"--user={','.join(map(str, sorted(users)))}",
@@ -95,7 +95,7 @@ def squeue(users: Collection[int], seconds: float = 30, cluster: str | None = No
 
 
 def array_limit(seconds: float = 30) -> int:
-    """The most jobs that the site takes in one array."""
+    """The largest number of jobs that the site allows in one array."""
     try:
         config = call("scontrol", "show", "config", seconds=seconds, cluster=chosen_cluster())
     except Unreachable:

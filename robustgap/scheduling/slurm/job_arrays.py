@@ -10,83 +10,87 @@ from robustgap.scheduling import flops
 from robustgap.scheduling.slurm.job_queue import Queue, job_id, measure_digests
 from robustgap.store.run import RunStatus
 
-TINY_FLOP = 1e13  # below this, starting a job costs about as much as the run
+TINY_FLOP = 1e13  # below this, starting a job takes about as long as the run itself
 TINY_RUNS_PER_JOB = 8
 
-Packs = list[tuple[Task, ...]]
+Packs = list[tuple[Task, ...]]  # a pack is the tasks of one job
 
 
 @dataclass(eq=False)
 class PlannedArray:
-    """An array that is yet to be sent."""
+    """A job array that has not been submitted yet."""
 
     stage: str
     request: Request
     packs: Packs
     after: tuple["Wait", ...] = ()
-    paired: bool = False  # each job follows the job with its index in the one array waited for
+    paired: bool = False  # job N waits only for job N of the single array in `after`
     id: str = field(default="", init=False)
 
+    @property
+    def tasks(self) -> list[Task]:
+        return [task for pack in self.packs for task in pack]
+
     def dependency(self) -> str | None:
-        """Never `afterok`: a job whose input is missing ends at once, and blocks nothing."""
+        """sbatch's --dependency. It is never `afterok`: a job whose input is missing just exits."""
         ids = ":".join(wait if isinstance(wait, str) else _id(*wait) for wait in self.after)
         if self.paired and len(self.packs) > 1:
-            # Alone, aftercorr would cancel the measures of every run that shares a job with a
-            # failed one, and of any run whose job SLURM has forgotten once another has failed.
+            # After a failed job, aftercorr alone would cancel the measures of all its runs, and
+            # those of any run whose training job SLURM has already forgotten.
             return f"aftercorr:{ids}?afterany:{ids}"
         return f"afterany:{ids}" if ids else None
 
 
+Arrays = list[PlannedArray]
+# A queued job's id, or a planned array with the index of one of its jobs (None for all of them).
 Wait = str | tuple[PlannedArray, int | None]
-"""An id in the queue, or a batch with the index of one of its jobs (None: all of them)."""
 
 
-def _id(batch: PlannedArray, index: int | None) -> str:
-    return batch.id if index is None else job_id(batch.id, index, len(batch.packs))
+def _id(array: PlannedArray, index: int | None) -> str:
+    return array.id if index is None else job_id(array.id, index, len(array.packs))
 
 
 def plan_arrays(
     tasks: Sequence[Task], statuses: Sequence[RunStatus], queue: Queue, site: Slurm, limit: int
-) -> list[PlannedArray]:
-    """The arrays that the queue lacks, each after those it waits for. The report is the last."""
+) -> Arrays:
+    """The arrays that are not queued yet, in dependency order. The last one is the report."""
     train: list[Task] = []
     measure: list[Task] = []
-    awaited = set()
+    awaited_ids = set()
     for task, status in zip(tasks, statuses, strict=True):
         if status.state in ("done", "diverged", "damaged", "unknown"):
             continue
         measuring = queue.live(task.id, "measure")
-        coming = queue.live(task.id, status.stage or "")
-        awaited |= {job.array_id for job in (*coming, *measuring)}
-        # One that is older than the training's job waits for an earlier attempt.
+        current = queue.live(task.id, status.stage or "")
+        awaited_ids |= {job.array_id for job in (*current, *measuring)}
+        # A measure job that is older than the training job belongs to an earlier attempt.
         since = max((job.array.time for job in queue.live(task.id, "train")), default=0)
-        timely = (job for job in measuring if job.array.time >= since)
-        given = {item for job in timely for item in job.array.gives[task.id]}
+        recent = (job for job in measuring if job.array.time >= since)
+        covered = {item for job in recent for item in job.array.gives[task.id]}
         if status.state in ("todo", "failed"):
             (train if status.stage == "train" else measure).append(task)
-        elif coming and not given.issuperset(measure_digests(task)):
+        elif current and not covered.issuperset(measure_digests(task)):
             measure.append(task)
 
     room = site.max_jobs - queue.own_total if site.max_jobs else None
-    for least in range(1, len(tasks) + 2):
-        batches = _training(train, queue, site, limit, least)
-        batches += _measuring(measure, queue, site, limit, least)
-        count = sum(len(batch.packs) for batch in batches) + 1
-        if room is None or count <= room or not batches:
-            waits: list[Wait] = [*sorted(awaited), *((batch, None) for batch in batches)]
-            return [*batches, PlannedArray("report", site.request("report"), [()], tuple(waits))]
+    for min_size in range(1, len(tasks) + 2):
+        arrays = _training(train, queue, site, limit, min_size)
+        arrays += _measuring(measure, queue, site, limit, min_size)
+        count = sum(len(array.packs) for array in arrays) + 1
+        if room is None or count <= room or not arrays:
+            waits: list[Wait] = [*sorted(awaited_ids), *((array, None) for array in arrays)]
+            return [*arrays, PlannedArray("report", site.request("report"), [()], tuple(waits))]
     raise Refusal(
-        f"This study needs at least {count} jobs, and you have {queue.own_total} in the queue, "
-        f"which makes more than cluster.max_jobs={site.max_jobs}. Wait, or narrow the grid."
+        f"This study needs at least {count} jobs, and you have {queue.own_total} in the queue. "
+        f"Together they exceed cluster.max_jobs={site.max_jobs}. Wait, or narrow the grid."
     )
 
 
-def _training(
-    tasks: list[Task], queue: Queue, site: Slurm, limit: int, least: int
-) -> list[PlannedArray]:
-    batches: list[PlannedArray] = []
+def _training(tasks: list[Task], queue: Queue, site: Slurm, limit: int, min_size: int) -> Arrays:
+    """The training arrays, each followed by its measure array."""
+    arrays: Arrays = []
     placed: dict[str | None, Wait] = {}
-    while tasks:  # one generation a turn
+    while tasks:  # each round places the tasks whose parents are already placed
         unplaced = {task.id for task in tasks}
         groups = defaultdict(list)
         for task in tasks:
@@ -95,32 +99,28 @@ def _training(
                 after: tuple[Wait, ...] = tuple(job.id for job in queued)
                 after = (placed[task.parent],) if task.parent in placed else after
                 requests = _request(site, "train", task), _request(site, "measure", task)
-                groups[requests, after, _size(task, site, least)].append(task)
+                groups[requests, after, _runs_per_job(task, site, min_size)].append(task)
         for ((training, measuring), after, size), group in groups.items():
-            for packs in _arrays(group, size, limit):
-                first = PlannedArray("train", training, packs, after)
-                batches += [
-                    first,
-                    PlannedArray("measure", measuring, packs, ((first, None),), True),
-                ]
-                placed |= {task.id: (first, i) for i, pack in enumerate(packs) for task in pack}
+            for packs in _split(group, size, limit):
+                train = PlannedArray("train", training, packs, after)
+                measure = PlannedArray("measure", measuring, packs, ((train, None),), paired=True)
+                arrays += [train, measure]
+                placed |= {task.id: (train, i) for i, pack in enumerate(packs) for task in pack}
         tasks = [task for task in tasks if task.id not in placed]
-    return batches
+    return arrays
 
 
-def _measuring(
-    tasks: list[Task], queue: Queue, site: Slurm, limit: int, least: int
-) -> list[PlannedArray]:
-    """For runs that are trained, or that other jobs hold. To wait for those here costs no GPU."""
+def _measuring(tasks: list[Task], queue: Queue, site: Slurm, limit: int, min_size: int) -> Arrays:
+    """The arrays for runs that are trained or already have jobs. Waiting for those uses no GPU."""
     groups = defaultdict(list)
     for task in tasks:
-        jobs = *queue.live(task.id, "train"), *queue.live(task.id, "measure")
-        after = tuple(sorted({job.array_id for job in jobs}))
-        groups[_request(site, "measure", task), after, _size(task, site, least)].append(task)
+        after = tuple(sorted({job.array_id for job in queue.all_live(task.id)}))
+        size = _runs_per_job(task, site, min_size)
+        groups[_request(site, "measure", task), after, size].append(task)
     return [
         PlannedArray("measure", request, packs, after)
         for (request, after, size), group in groups.items()
-        for packs in _arrays(group, size, limit)
+        for packs in _split(group, size, limit)
     ]
 
 
@@ -128,16 +128,17 @@ def _request(site: Slurm, stage: str, task: Task) -> Request:
     return site.request(stage, task.labels.get("model"))
 
 
-def _size(task: Task, site: Slurm, least: int) -> int:
-    least = max(least, _request(site, "train", task).runs_per_gpu)
+def _runs_per_job(task: Task, site: Slurm, min_size: int) -> int:
+    min_size = max(min_size, _request(site, "train", task).runs_per_gpu)
     if site.runs_per_job:
-        return max(least, site.runs_per_job)
+        return max(min_size, site.runs_per_job)
     flop = flops.training_flop(task.recipe)
-    return max(least, TINY_RUNS_PER_JOB if flop and flop < TINY_FLOP else 1)
+    return max(min_size, TINY_RUNS_PER_JOB if flop and flop < TINY_FLOP else 1)
 
 
-def _arrays(tasks: list[Task], size: int, limit: int) -> list[Packs]:
-    # Dealt out like cards, since neighbours in a grid cost about the same.
+def _split(tasks: list[Task], size: int, limit: int) -> list[Packs]:
+    """Split the tasks into jobs of at most `size` tasks, and arrays of at most `limit` jobs."""
+    # Round-robin balances the jobs, because neighbours in a grid cost about the same.
     count = -(-len(tasks) // size)
     packs = [tuple(tasks[first::count]) for first in range(count)]
     return [packs[start : start + limit] for start in range(0, count, limit)]

@@ -1,7 +1,7 @@
-"""What was submitted, by every study under one `out`, and what the queue says of it.
+"""The jobs that the studies under one `out` have submitted, and their state in SLURM's queue.
 
-An array is recorded before it is sent and is found in the queue by its unique name. So no job is
-lost to a submitter that dies, a grid that changes, or a job id that SLURM uses again.
+An array is recorded before it is submitted, and is found in the queue by its unique name. So no
+job is lost if the submitting process dies, the grid changes, or SLURM reuses a job id.
 """
 
 import os
@@ -26,8 +26,8 @@ class SubmittedArray:
     study: str
     key: str  # unique, and the name of the folder that holds its logs
     stage: str  # train, measure or report
-    packs: tuple[tuple[str, ...], ...]  # the runs of each job
-    gives: dict[str, tuple[str, ...]]  # digests of what it stores: by run, or under "report"
+    packs: tuple[tuple[str, ...], ...]  # the run ids of each job
+    gives: dict[str, tuple[str, ...]]  # digests of its outputs, by run id or under "report"
     user: int
     time: float
     id: str | None = None  # None until SLURM has answered
@@ -68,22 +68,19 @@ class Job:
 
 
 class Queue:
-    """Recorded jobs, oldest first, as one call of squeue found them."""
+    """The recorded jobs, oldest first, with their state from one call of squeue."""
 
     def __init__(
-        self,
-        arrays: Sequence[SubmittedArray],
-        entries: Sequence[Entry] = (),
-        error: str | None = None,
+        self, arrays: list[SubmittedArray], entries: Sequence[Entry] = (), error: str | None = None
     ) -> None:
-        self.error = error  # why the scheduler could not be asked
+        self.error = error  # why squeue failed
         self.own_total = sum(entry.live and entry.user == os.getuid() for entry in entries)
-        found = {(entry.name, entry.index): entry for entry in entries}
+        listed = {(entry.name, entry.index): entry for entry in entries}
         self.jobs = [
-            Job(array, index, found.get((array.name, index)))
+            Job(array, index, listed.get((array.name, index)))
             for array in arrays
             for index in range(len(array.packs))
-            if array.id or error or (array.name, index) in found  # otherwise SLURM never took it
+            if array.id or error or (array.name, index) in listed  # else SLURM never accepted it
         ]
         self._by_run = defaultdict(list)
         for job in self.jobs:
@@ -96,12 +93,15 @@ class Queue:
     def live(self, run_id: str, stage: str) -> list[Job]:
         return [job for job in self.of_run(run_id, stage) if job.live]
 
+    def all_live(self, run_id: str) -> list[Job]:
+        return self.live(run_id, "train") + self.live(run_id, "measure")
+
     def of_study(self, study: str) -> list[Job]:
         return [job for job in self.jobs if job.array.study == study]
 
 
 def read_queue(out: Path, *, always_ask: bool = False, seconds: float = 30) -> Queue:
-    """Call this before reading run folders: a job that is gone has then stored all it will."""
+    """Call this before reading run folders, so that any job that has ended has saved its files."""
     arrays = sorted(_recorded(out), key=lambda array: array.time)
     if not (arrays or always_ask):
         return Queue([])
@@ -113,17 +113,13 @@ def read_queue(out: Path, *, always_ask: bool = False, seconds: float = 30) -> Q
         return Queue(arrays, error=str(error))
 
 
-def has_submitted(out: Path, study: str) -> bool:
-    return any(study_folder(out, study).glob("jobs/*/array.json"))
-
-
 def job_id(array_id: str, index: int, size: int) -> str:
-    # Submitit sends a single job as a plain one.
+    # Submitit submits an array of one job as a plain job.
     return array_id if size == 1 else f"{array_id}_{index}"
 
 
 def measure_digests(task: Task) -> tuple[str, ...]:
-    """What a measure job for this task gives."""
+    """Digests of what a measure job computes for this task, one per checkpoint."""
     digest = fingerprint(sorted(map(task.measuring.key, task.measuring.measures)))
     return tuple(f"{checkpoint}.{digest}" for checkpoint in task.checkpoints)
 

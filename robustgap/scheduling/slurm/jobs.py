@@ -1,4 +1,4 @@
-"""What runs on the nodes."""
+"""The code that SLURM jobs run on the compute nodes."""
 
 import os
 import signal
@@ -23,37 +23,38 @@ from robustgap.store.run import Run
 
 @dataclass(frozen=True)
 class StageJob:
-    """One stage of some runs. A run that fails does not stop the others, but fails the job."""
+    """Trains or measures some runs. If one fails, the others continue, and the job then fails."""
 
     stage: str
     tasks: tuple[Task, ...]
     runtime: Runtime
     warning_seconds: int
     max_stalls: int
-    at_once: int = 1
-    code: Snapshot | None = None
+    at_once: int
+    code: Snapshot
 
     def __call__(self) -> None:
-        runtime = self.code.enter(self.runtime) if self.code else self.runtime
+        runtime = self.code.enter(self.runtime)
         slots = pool.worker_runtimes(runtime, [runtime.device] * self.at_once, cores())
         workers = pool.Pool(slots, (self.stage,), self.warning_seconds)
-        before, due, failures = self._progress(), [], 0
+        before, pending, failures = self._progress(), [], 0
         for task in sorted(self.tasks, key=lambda task: self._run(task).busy()):
             try:
-                due += [task] * self._due(task)
+                if self._needs_stage(task):
+                    pending.append(task)
             except (Refusal, OSError) as error:
                 print(f"{task.id}: {error}", flush=True)
                 failures += 1
-        with closing(workers.run(due)) as events:
-            failures += self._follow(events, due)
+        with closing(workers.run(pending)) as events:
+            failures += self._log_events(events, pending)
         if workers.out_of_time:
             self._requeue(progressed=self._progress() != before)
         if failures:
             raise SystemExit(f"{failures} of this job's {len(self.tasks)} runs failed.")
 
-    def _follow(self, events: Iterator[pool.Event], due: list[Task]) -> int:
-        """Log the work, and return how many runs failed."""
-        left, failures = {task.id: task for task in due}, 0
+    def _log_events(self, events: Iterator[pool.Event], pending: list[Task]) -> int:
+        """Print the events, and return how many runs failed."""
+        left, failures = {task.id: task for task in pending}, 0
         try:
             for kind, _, task, content in events:
                 if kind == "started":
@@ -65,14 +66,14 @@ class StageJob:
                     print(f"{task.id} {kind}: {outcome}", flush=True)
                     failures += kind == "failed"
                     del left[task.id]
-        except Refusal as error:  # no worker can start, as without a GPU
+        except Refusal as error:  # no worker can start, for example because the GPU is missing
             print(error, flush=True)
             for task in left.values():
                 self._run(task).save_failure_from_outside(self.stage, one_line(error), str(error))
             failures += len(left)
         return failures
 
-    def _due(self, task: Task) -> bool:
+    def _needs_stage(self, task: Task) -> bool:
         needed = undamaged_status(self._run(task), task).stage
         if (self.stage, needed) == ("measure", "train"):
             print(f"{task.id} is not trained, so there is nothing to measure.", flush=True)
@@ -88,10 +89,10 @@ class StageJob:
             cause = f"{stalls} allocations in a row were too short for {unit}. Raise cluster.time."
             for task in self.tasks:
                 with suppress(Refusal, OSError):
-                    if self._due(task):
+                    if self._needs_stage(task):
                         self._run(task).save_failure_from_outside(self.stage, cause, cause)
             raise SystemExit(cause)
-        raise SystemExit(_back_to_queue(job.job_id))
+        raise SystemExit(_requeue_job(job.job_id))
 
     def _progress(self) -> list[tuple[object, ...]]:
         statuses = (run_status(self._run(task), task) for task in self.tasks)
@@ -119,27 +120,27 @@ class ReportJob:
 
 
 def ignore_warnings() -> None:
-    """For a job that has no part to save and go on from."""
+    """Ignore SLURM's warning of the time limit, in a job that cannot save its work and resume."""
     for number in worker.WARNINGS:
         signal.signal(number, signal.SIG_IGN)
 
 
-def _back_to_queue(job_id: str) -> str:
+def _requeue_job(job_id: str) -> str:
     for _ in range(5):  # a busy scheduler may not answer at once
         try:
             # `scontrol requeue` would also bring back a job that was cancelled since the warning.
             state = commands.call("squeue", "--noheader", "--format=%T", f"--jobs={job_id}").strip()
             if state != "RUNNING":
                 return f"Not requeued, since the job is {state or 'gone'}."
-            print("Time is nearly up: requeueing.", flush=True)
+            print("The time limit is near, so the job requeues itself.", flush=True)
             commands.call("scontrol", "requeue", job_id)
             return "Requeued."
         except commands.Unreachable as error:
             print(f"Cannot requeue: {error}", flush=True)
             time.sleep(5)
-    return "Not requeued. The study's command takes these runs up again."
+    return "Not requeued. Run the study's command again to resume these runs."
 
 
 def cores() -> int:
-    """Left alone, torch would start a thread for every core of the node."""
+    """The job's number of CPUs. By default, torch would start a thread per core of the node."""
     return int(os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("SLURM_CPUS_ON_NODE") or 1)

@@ -13,7 +13,7 @@ from helpers import run, skip_or_fail
 
 HERE = Path(__file__).parent
 EPOCHS = 4
-# One step an epoch, so the method's log counts the epochs that were begun.
+# One step per epoch, so the method's log counts the epochs that were started.
 STUDY = f"""\
 # @package _global_
 defaults:
@@ -51,7 +51,7 @@ class Cluster:
         return subprocess.check_output(list(map(str, command)), env=env, text=True, timeout=60)
 
     def jobs(self, prefix="", form="%i", states=None):
-        """One field of each job whose name starts so."""
+        """One field of each job whose name starts with `prefix`."""
         which = [f"--states={states}"] if states else []
         lines = self("squeue", "-h", "-r", "--sort=i", *which, "-o", f"%j|{form}").splitlines()
         return [line.partition("|")[2] for line in lines if line.startswith(prefix)]

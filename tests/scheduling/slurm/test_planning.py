@@ -38,7 +38,7 @@ def site(composed, device="auto", **changes):
 
 def options(settings, stage, model=None):
     batch = PlannedArray(stage, settings.request(stage, model), [()])
-    lines = sbatch_script(batch, "job", ROOT, settings).splitlines()
+    lines = sbatch_script(batch, "job", ROOT, settings, code=ROOT).splitlines()
     found = (line.removeprefix("#SBATCH --").partition("=") for line in lines if "#SBATCH" in line)
     return {name: value for name, _, value in found}
 

@@ -75,7 +75,7 @@ def test_a_submission_that_slurm_refuses_or_never_answers_leaves_nothing_queued(
         (tools / tool).write_text(f"#!/bin/sh\n{body}\n")
         (tools / tool).chmod(0o755)
         said = refused("study", *arguments, "cluster.submit_seconds=1", **where)
-        assert {"sbatch": "in 1 s", "squeue": "cannot be asked: down"}[tool] in said
+        assert {"sbatch": "in 1 s", "squeue": "cannot be reached: down"}[tool] in said
     assert slurm.jobs() == []
 
 
