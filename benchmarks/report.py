@@ -2,9 +2,9 @@
 
     python benchmarks/report.py            # 1,344 and 13,440 rows
     python benchmarks/report.py 48 --keep outputs/synthetic
-    python benchmarks/report.py --coverage  # instead: how often the intervals hold the truth
+    python benchmarks/report.py --coverage  # instead: how often intervals contain the true tau
 
-Each size runs in a process of its own, so that the peak memory is that size's.
+Each size runs in its own process, so that its peak memory is measured separately.
 """
 
 import argparse
@@ -44,7 +44,7 @@ GRID = [
 
 
 def synthetic_study(rows: int, epochs: int = 200) -> tuple[pd.DataFrame, StudyInfo]:
-    """Invented numbers: two checkpoints a run, and as many seeds of the grid as `rows` needs."""
+    """Random results with two checkpoints per run, and as many seeds as `rows` needs."""
     rng = np.random.default_rng(0)
     cells = ((seed, *cell) for seed in itertools.count() for cell in itertools.product(*GRID))
     records, histories = [], {}
@@ -105,8 +105,8 @@ def coverage(runs: int, rho: float, studies: int = 500) -> str:
         shared, own = rng.normal(size=(2, runs))[:, run], rng.normal(size=(2, 2 * runs))
         gap, other = 0.8**0.5 * shared + 0.2**0.5 * own
         table = pd.DataFrame(design | {"gap": gap, "m": rho * gap + (1 - rho**2) ** 0.5 * other})
-        found = pd.concat([total_tau(table), psi(table)])
-        hits.append((found["ci_low"] <= truth) & (truth <= found["ci_high"]))
+        results = pd.concat([total_tau(table), psi(table)])
+        hits.append((results["ci_low"] <= truth) & (truth <= results["ci_high"]))
     total, three, two = np.mean(hits, axis=0)
     return (
         f"{runs:>3} runs, tau {truth:.2f}: total {total:.1%}, psi of 3 levels {three:.1%}, "
@@ -117,7 +117,7 @@ def coverage(runs: int, rho: float, studies: int = 500) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Time the report on a synthetic study.")
     parser.add_argument("rows", nargs="*", type=int, default=[1344, 13440])
-    parser.add_argument("--keep", type=Path, help="a folder to leave the reports in")
+    parser.add_argument("--keep", type=Path, help="keep the reports in this folder")
     parser.add_argument("--coverage", action="store_true")
     options = parser.parse_args()
     if options.coverage:

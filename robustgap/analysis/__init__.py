@@ -1,6 +1,6 @@
 """Statistics on a table of models. Nothing here draws a figure or imports torch.
 
-Each function takes a DataFrame and the columns to rank, by default all other numeric columns. Any
+Each function takes a DataFrame and the measures to rank (default: all other numeric columns). Any
 field of `AnalysisSettings` can be a keyword: `psi(table, ["path_norm"], factors=["lr", "depth"])`.
 """
 
@@ -36,12 +36,11 @@ __all__ = [
     "write_report",
 ]
 
-
 Measures = Sequence[str] | None
 
 
 def __getattr__(name: str) -> Any:
-    # `write_report` is public under this name too. The import is late, as it imports this package.
+    # `write_report` is imported lazily, because robustgap.report imports this package.
     if name == "write_report":
         from robustgap.report import write_report
 
@@ -53,14 +52,14 @@ def _models(table: pd.DataFrame, measures: Measures, settings: dict[str, Any]) -
     for key in sorted(settings.keys() - set(ANALYSIS_KEYS)):
         raise Refusal(f"There is no setting '{key}'. {suggest(key, ANALYSIS_KEYS)}")
     models = build_results_table(table, AnalysisSettings(**settings), measures)
-    return models.about(models.target)
+    return models.for_target(models.target)
 
 
 def kendall_tau(x: ArrayLike, y: ArrayLike, tau: str = "b") -> float:
-    """Kendall's tau-a or tau-b without the NaN rows; NaN if either side is constant."""
+    """Kendall's tau-a or tau-b, ignoring rows with a NaN. It is NaN if x or y is constant."""
     x, y = np.asarray(x, dtype=float), np.asarray(y, dtype=float)
     if x.ndim != 1 or x.shape != y.shape:
-        raise Refusal(f"Give two sequences of one length, not shapes {x.shape} and {y.shape}.")
+        raise Refusal(f"x and y must be 1-D and equally long, not shapes {x.shape} and {y.shape}.")
     return kendall.tau(x, y, parse(TauVariant, tau, "tau"))
 
 
@@ -70,12 +69,12 @@ def total_tau(table: pd.DataFrame, measures: Measures = None, **settings: Any) -
 
 
 def psi(table: pd.DataFrame, measures: Measures = None, **settings: Any) -> pd.DataFrame:
-    """For each factor, the mean tau within groups of models that differ in it alone."""
+    """For each factor, the mean tau within groups of models that differ only in that factor."""
     return correlation.psi(_models(table, measures, settings))
 
 
 def pi(table: pd.DataFrame, measures: Measures = None, **settings: Any) -> pd.DataFrame:
-    """For each factor, the mean tau within its levels."""
+    """For each factor, the mean tau within groups of models that have the same level of it."""
     return correlation.pi(_models(table, measures, settings))
 
 
@@ -95,7 +94,7 @@ def sign_error(table: pd.DataFrame, measures: Measures = None, **settings: Any) 
 
 
 def regressions(table: pd.DataFrame, measures: Measures = None, **settings: Any) -> pd.DataFrame:
-    """Least squares `target ~ baseline + measure` among the robust models."""
+    """The least-squares fits `target ~ baseline + measure` among the robust models."""
     fits = regression.fits(regression.sample(_models(table, measures, settings)))
     return fits.drop(columns="errors")
 
@@ -103,5 +102,5 @@ def regressions(table: pd.DataFrame, measures: Measures = None, **settings: Any)
 def forward_selection(
     table: pd.DataFrame, measures: Measures = None, **settings: Any
 ) -> pd.DataFrame:
-    """The best few measures among the robust models, with plain and nested cross-validation."""
+    """Select measures greedily among the robust models, with plain and nested cross-validation."""
     return regression.forward_selection(regression.sample(_models(table, measures, settings)))

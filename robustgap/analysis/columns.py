@@ -1,4 +1,4 @@
-"""The column names that have a meaning, and how names and levels are matched and printed."""
+"""The standard column names, and how column names and factor levels are matched and printed."""
 
 from collections.abc import Iterable
 
@@ -12,40 +12,38 @@ BOOKKEEPING = (
     *("run_id", "checkpoint", "seed", "dataset", "eps", "attack"),
     *("selected_on", "epoch", "test_size", "flags"),
 )
-# All in percent.
+# These columns are in percent.
 ERRORS = (
     *("train_error", "test_error", "train_robust_error", "test_robust_error"),
     *("test_robust_acc", "gap", "clean_gap"),
     *("train_autoattack_error", "test_autoattack_error", "gap_autoattack"),
 )
-# What read_table calls a column with no name, which is usually a saved index.
-UNNAMED = "Unnamed: "
+UNNAMED = "Unnamed: "  # read_table's prefix for a column without a name, usually a saved index
 
 
 def find(name: str, columns: Iterable[str]) -> str | None:
-    """The column called `name`, in any letter case if that leaves no doubt."""
+    """The column called `name`. Letter case and spacing may differ if only one column matches."""
     columns = list(columns)
     if name in columns:
         return name
-    for key in (_folded, lambda text: _folded(text).replace(" ", "_")):
+    for key in (_normalize, lambda text: _normalize(text).replace(" ", "_")):
         matches = [column for column in columns if key(column) == key(name)]
         if len(matches) == 1:
             return matches[0]
     return None
 
 
-def _folded(text: str) -> str:
+def _normalize(text: str) -> str:
     return " ".join(text.split()).casefold()
 
 
 def require(name: str, columns: Iterable[str], role: str) -> str:
     columns = list(columns)
-    found = find(name, columns)
-    if found is None:
-        hint = suggest(name, columns)
-        hint = hint if len(hint) < 300 else hint[:300].rpartition(",")[0] + ", ..."
-        raise Refusal(f"The table has no column '{name}' ({role}). {hint}")
-    return found
+    if (column := find(name, columns)) is not None:
+        return column
+    hint = suggest(name, columns)
+    hint = hint if len(hint) < 300 else hint[:300].rpartition(",")[0] + ", ..."
+    raise Refusal(f"The table has no column '{name}' ({role}). {hint}")
 
 
 def label(measure: str) -> str:
@@ -54,7 +52,7 @@ def label(measure: str) -> str:
 
 
 def text(value: object) -> str:
-    """A cell as text: empty if it is missing, and 1.0 as 1."""
+    """A cell as text. A missing value becomes '', and 1.0 becomes '1'."""
     if pd.api.types.is_scalar(value) and pd.isna(value):
         return ""
     if isinstance(value, float | np.floating):
@@ -71,7 +69,7 @@ def levels(column: pd.Series) -> pd.Series:
 
 
 def ordered(values: Iterable[str]) -> list[str]:
-    """The distinct levels: numbers by size, then words, then the empty level."""
+    """The distinct levels, sorted: numbers by value, then words, then the empty level."""
 
     def key(level: str) -> tuple[int, float, str]:
         try:

@@ -1,6 +1,6 @@
-"""The three series of such a study, by epoch: the robust gap, the IDE error and the ELD."""
+"""The results of an induced-distribution study by epoch: robust gap, IDE test error and ELD."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
 from pathlib import Path
@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from robustgap.analysis.stats.kendall import tau
-from robustgap.analysis.study_table import StudyInfo, collect_study
+from robustgap.analysis.study_table import StudyInfo, collect_study, join_distinct
 from robustgap.config import Plan, epoch_checkpoint
 from robustgap.store import values
 from robustgap.store.run import Run, RunStatus
@@ -17,7 +17,7 @@ from robustgap.store.values import Value
 
 ELD = "local_dispersion"
 SERIES = {"gap": "robust gap", "ide_test_error": "IDE test error", ELD: "ELD"}
-FITTED = 1.0  # the highest training error, in percent, that counts as about 0
+FITTED = 1.0  # an IDE has fitted its data if its training error is at most this, in percent
 ERRORS = ["train_error", "test_error", "train_robust_error", "test_robust_error", "gap"]
 
 
@@ -27,10 +27,9 @@ class Trajectories:
     study: StudyInfo
     dispersions: dict[str, dict[int, Value]]  # by measure, then by row of the table
 
-    def settings(self) -> Iterator[tuple[str, pd.DataFrame]]:
-        """The rows of each setting of the grid, over all its seeds."""
-        for setting, rows in self.table.groupby("setting", sort=False):
-            yield str(setting), rows
+    def settings(self) -> dict[str, pd.DataFrame]:
+        """The table's rows for each setting of the grid, with all seeds together."""
+        return {str(setting): rows for setting, rows in self.table.groupby("setting", sort=False)}
 
 
 def collect_trajectories(plan: Plan, out: Path, statuses: Sequence[RunStatus]) -> Trajectories:
@@ -45,8 +44,8 @@ def collect_trajectories(plan: Plan, out: Path, statuses: Sequence[RunStatus]) -
         recipe = tasks[cell.run_id].recipe
         assert recipe.induced is not None
         parent, checkpoint = tasks[recipe.induced.parent], epoch_checkpoint(recipe.induced.epoch)
-        own = stored.get((parent.id, checkpoint), {})
-        for name in measures if own else ():
+        parent_row = stored.get((parent.id, checkpoint), {})
+        for name in measures if parent_row else ():
             if name in parent.measuring.measures:
                 folder = Run.at(out, parent.id).measures(checkpoint)
                 value = values.load(folder, parent.measuring, name).get(name)
@@ -55,43 +54,32 @@ def collect_trajectories(plan: Plan, out: Path, statuses: Sequence[RunStatus]) -
         levels = {factor: cell.levels[factor] for factor in plan.factors}
         row = {"run_id": parent.id, **levels, "seed": recipe.seed, "epoch": recipe.induced.epoch}
         row["setting"] = ", ".join(f"{k} {v}" for k, v in levels.items() if v is not None)
-        row |= {name: own.get(name, np.nan) for name in (*ERRORS, ELD, *measures)}
+        row |= {name: parent_row.get(name, np.nan) for name in (*ERRORS, ELD, *measures)}
         for role, run_id in ("ide", recipe.id), ("control", replace(recipe, induced=None).id):
-            found = stored.get((run_id, "last"), {})
+            last = stored.get((run_id, "last"), {})
             row[f"{role}_run_id"] = run_id
             for name in "train_error", "test_error", "clean_gap":
-                row[f"{role}_{name.removeprefix('clean_')}"] = found.get(name, np.nan)
+                row[f"{role}_{name.removeprefix('clean_')}"] = last.get(name, np.nan)
         rows.append(row)
     table = pd.DataFrame(rows)
     table["flags"] = np.where(table["ide_train_error"] > FITTED, "ide_not_fitted", "")
-    # The captions name the trajectories' attack: the other runs have none.
+    # The captions name only the attack of the trajectories, because the other runs have none.
     attacks = (str(task.measuring.attack) for task in plan.tasks if task.recipe.keep_epochs)
-    return Trajectories(
-        table, replace(study, attack="; ".join(dict.fromkeys(attacks))), dispersions
-    )
-
-
-def by_epoch(rows: pd.DataFrame, column: str) -> pd.DataFrame:
-    """The mean, the sample deviation and the count over seeds, for epochs that have a value."""
-    return rows.dropna(subset=column).groupby("epoch")[column].agg(["mean", "std", "count"])
+    return Trajectories(table, replace(study, attack=join_distinct(attacks)), dispersions)
 
 
 def correlations(table: pd.DataFrame, variant: str) -> pd.DataFrame:
-    """Tau along each trajectory: its mean and population deviation over the trajectories."""
+    """The mean and population standard deviation of the taus along each trajectory."""
     pairs: Sequence[tuple[str, str]] = [*combinations(SERIES, 2), *(("epoch", s) for s in SERIES)]
-    found = []
-    # The untrained model is of another kind, and can hide or fake a trend.
+    results = []
+    # The untrained model at epoch 0 is unlike the others, so it can hide or create a trend.
     for epochs, rows in ("trained", table[table["epoch"] > 0]), ("all", table):
+        runs = [run for _, run in rows.groupby("run_id")]
         for first, second in pairs:
-            taus = pd.Series(
-                [
-                    tau(run[first].to_numpy(float), run[second].to_numpy(float), variant)
-                    for _, run in rows.groupby("run_id")
-                ],
-                dtype=float,
-            ).dropna()
-            found.append(
+            series = (run[[first, second]].to_numpy(float).T for run in runs)
+            taus = pd.Series([tau(x, y, variant) for x, y in series], dtype=float).dropna()
+            results.append(
                 {"measure": first, "target": second, "statistic": "trajectory", "epochs": epochs}
                 | {"value": taus.mean(), "std": taus.std(ddof=0), "n": len(taus)}
             )
-    return pd.DataFrame(found)
+    return pd.DataFrame(results)

@@ -1,4 +1,4 @@
-"""The rows of a table as the statistics see them."""
+"""Apply the analysis settings to a table, and check that its rows can be analysed together."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -6,18 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from robustgap.analysis import cells
-from robustgap.analysis.columns import (
-    BOOKKEEPING,
-    ERRORS,
-    FACTORS,
-    UNNAMED,
-    find,
-    label,
-    levels,
-    require,
-    text,
-)
+from robustgap.analysis import cells, columns
+from robustgap.analysis.columns import ERRORS, FACTORS, find, label, require
 from robustgap.analysis.row_filter import filter_rows, parse_number
 from robustgap.config import AnalysisSettings
 from robustgap.config.analysis import ColumnNames
@@ -25,25 +15,25 @@ from robustgap.config.schema import parse
 from robustgap.errors import Refusal
 from robustgap.formatting import join_words, plural
 
+Names = Sequence[str] | None
+
 
 class Unsupported(Refusal):
-    """An analysis that these data cannot support. A report prints the reason in its place."""
+    """The data do not allow this analysis. The report then shows the reason instead."""
 
 
 @dataclass(frozen=True)
 class ResultsTable:
-    """Rows of a table, ready for the statistics."""
-
-    table: pd.DataFrame  # as given
+    table: pd.DataFrame  # the user's columns, with their original values
     numbers: pd.DataFrame  # the targets, the measures and other known columns, as floats
     levels: pd.DataFrame  # the factors, seed and run_id, as text
     target: str
     measures: tuple[str, ...]
     factors: tuple[str, ...]
     settings: AnalysisSettings
-    given: int  # how many rows the table had before `where`
+    unfiltered_size: int  # the number of rows before `where` was applied
     notes: tuple[str, ...]
-    condition: str = ""  # what singles out these rows, beyond `where`
+    condition: str = ""  # the condition that selected these rows after `where`, if any
 
     def __len__(self) -> int:
         return len(self.table)
@@ -63,21 +53,31 @@ class ResultsTable:
     def varied(self) -> tuple[str, ...]:
         return tuple(factor for factor in self.factors if self.levels[factor].nunique() > 1)
 
-    def rows(self, keep: np.ndarray) -> "ResultsTable":
-        return replace(
-            self, table=self.table[keep], numbers=self.numbers[keep], levels=self.levels[keep]
-        )
+    @property
+    def robust_rule(self) -> str:
+        return f"{label(self.settings.baseline or '')} ≤ {self.settings.robust_threshold:g}"
 
-    def about(self, target: str) -> "ResultsTable":
-        """The models that have a value of `target`, to be analysed for it."""
+    def describe(self) -> str:
+        """For example, '96 models from 48 training runs'."""
+        text = plural(len(self), "model") + (f" with {self.robust_rule}" if self.condition else "")
+        if "run_id" in self.table and len(self):
+            text += f" from {plural(len(set(self.runs)), 'training run')}"
+        return text
+
+    def rows(self, keep: np.ndarray) -> "ResultsTable":
+        table, numbers, levels = self.table[keep], self.numbers[keep], self.levels[keep]
+        return replace(self, table=table, numbers=numbers, levels=levels)
+
+    def for_target(self, target: str) -> "ResultsTable":
+        """The models that have a value of `target`, with that column as their target."""
         return replace(self, target=target).rows(~np.isnan(self[target]))
 
     def robust(self) -> "ResultsTable":
         baseline, threshold = self.settings.baseline, self.settings.robust_threshold
         if baseline is None or not self.has(baseline):
             raise Unsupported(
-                f"Robust models cannot be told from the rest: there are no values of {baseline}. "
-                "baseline= and robust_threshold= set the condition."
+                f"The robust models cannot be identified, because there are no values of "
+                f"{baseline}. Define them with baseline= and robust_threshold=."
             )
         robust = self.rows(self[baseline] <= threshold)
         return replace(robust, condition=f"{baseline} <= {threshold:g}")
@@ -86,22 +86,21 @@ class ResultsTable:
 def build_results_table(
     table: pd.DataFrame,
     settings: AnalysisSettings,
-    measures: Sequence[str] | None = None,
-    study_factors: Sequence[str] | None = None,
+    measures: Names = None,
+    study_factors: Names = None,
 ) -> ResultsTable:
-    """Apply the settings to a table. Only a study's table may lack columns: it is unfinished."""
+    """Apply the settings to a table. Columns may be missing only if a study is unfinished."""
     measures = parse(ColumnNames | None, measures, "measures")
-    table = _named(table, settings, measures)
+    table = _rename_columns(table, settings, measures)
     unfinished = study_factors is not None or table.empty
     if unfinished:
-        expected = [*(study_factors or ()), *(measures or ())]
-        absent = [name for name in dict.fromkeys([*expected, "gap"]) if name not in table]
-        table = table.reindex(columns=[*table.columns, *absent])
-    given, notes = len(table), []
+        expected = [*(study_factors or ()), *(measures or ()), "gap"]
+        table = table.reindex(columns=list(dict.fromkeys([*table.columns, *expected])))
+    size, notes = len(table), []
     if settings.where and len(table):
         keep = filter_rows(table, settings.where)
         if not keep.any() and not unfinished:
-            raise Refusal(f"No row passes where={settings.where!r}. Check its values, or widen it.")
+            raise Refusal(f"No row passes where={settings.where!r}. Check or relax that filter.")
         notes.append(f"where={settings.where} keeps {keep.sum():,} of {plural(len(table), 'row')}.")
         table = table[keep]
 
@@ -111,12 +110,14 @@ def build_results_table(
         chosen = _default_measures(table, {*factors, *parts})
     else:
         chosen = [require(name, table, "a measure") for name in measures]
-    chosen = [name for name in chosen if [name] != parts]  # a target predicts itself
+    chosen = [name for name in chosen if [name] != parts]  # do not rank the target itself
     for key in "second_target", "baseline", "control":
         if len(table) and getattr(settings, key) not in (None, getattr(AnalysisSettings, key)):
             require(getattr(settings, key), table, f"the {key}")
     if not chosen and not unfinished:
-        raise Refusal("The table has no column of numbers left to rank. Name some in measures=.")
+        raise Refusal(
+            "The table has no numeric column left to rank. Name the columns in measures=."
+        )
 
     optional = [settings.second_target, settings.baseline, settings.control, *ERRORS, "test_size"]
     names = dict.fromkeys([*parts, *chosen, *(name for name in optional if name in table)])
@@ -124,62 +125,59 @@ def build_results_table(
     target = parts[0] if len(parts) == 1 else settings.target
     if len(parts) != 1:
         numbers[target] = _difference(*(numbers[name] for name in parts)) if parts else np.nan
-    if lacking := int(numbers[target].isna().sum()):
-        notes.append(f"Left out for having no value of {target}: {plural(lacking, 'row')}.")
+    if missing := int(numbers[target].isna().sum()):
+        notes.append(f"Left out because {target} is missing: {plural(missing, 'row')}.")
 
     _check_eps(table, factors)
-    cell = _levels(table, factors)
-    _check_cells(table, cell, factors)
+    levels = _levels(table, factors)
+    _check_duplicates(table, levels, factors)
     return ResultsTable(
-        table, numbers, cell, target, tuple(chosen), factors, settings, given, tuple(notes)
+        table, numbers, levels, target, tuple(chosen), factors, settings, size, tuple(notes)
     )
 
 
-def _named(
-    table: pd.DataFrame, settings: AnalysisSettings, measures: Sequence[str] | None
+def _rename_columns(
+    table: pd.DataFrame, settings: AnalysisSettings, measures: Names
 ) -> pd.DataFrame:
-    """The table with rows numbered from 1, and known columns spelt as they were asked for."""
+    """Number the rows from 1, and rename columns to the spelling that the settings use."""
     table = table.reset_index(drop="run_id" not in table.index.names or "run_id" in table)
     table = table.set_axis([str(name) for name in table.columns], axis=1)
     table.index += 1
     if table.columns.has_duplicates:
-        twice = table.columns[table.columns.duplicated()][0]
-        raise Refusal(f"Two columns are called '{twice}'. Rename or remove one.")
+        duplicate = table.columns[table.columns.duplicated()][0]
+        raise Refusal(f"Two columns are called '{duplicate}'. Rename or remove one.")
     asked = [settings.target, *(settings.factors or ()), *(measures or ())]
     asked += filter(None, [settings.second_target, settings.baseline, settings.control])
     spelling: dict[str, str] = {}
-    for name in [*asked, *BOOKKEEPING, *FACTORS, *ERRORS]:
-        found = find(name, table.columns) or find(label(name), table.columns)
-        if found and name not in spelling.values():
-            spelling.setdefault(found, name)
+    for name in [*asked, *columns.BOOKKEEPING, *FACTORS, *ERRORS]:
+        match = find(name, table.columns) or find(label(name), table.columns)
+        if match and name not in spelling.values():
+            spelling.setdefault(match, name)
     return table.rename(columns=spelling)
 
 
-def _factors(
-    table: pd.DataFrame, settings: AnalysisSettings, study_factors: Sequence[str] | None
-) -> tuple[str, ...]:
-    columns = list(table.columns)
+def _factors(table: pd.DataFrame, settings: AnalysisSettings, of_study: Names) -> tuple[str, ...]:
     if settings.factors is not None and len(table):
-        return tuple(require(name, columns, "a factor") for name in settings.factors)
-    if study_factors is not None:
-        return tuple(study_factors)
-    standard = [name for name in columns if name in FACTORS]
-    if columns[:2] == ["run_id", "checkpoint"] and "seed" in columns:
-        # One of our own tables, which keep their factors between these columns.
-        factors = columns[2 : columns.index("seed")]
+        return tuple(require(name, table, "a factor") for name in settings.factors)
+    if of_study is not None:
+        return tuple(of_study)
+    names = list(table.columns)
+    standard = [name for name in names if name in FACTORS]
+    if names[:2] == ["run_id", "checkpoint"] and "seed" in names:
+        # In a table that robustgap wrote, the factors are between checkpoint and seed.
+        factors = names[2 : names.index("seed")]
         if not {*ERRORS, "attack"} & set(factors):
             return tuple(dict.fromkeys(factors + standard))
-    # In anyone's table a familiar name is a factor only if such names tell all rows apart.
-    cell = _levels(table, standard)
-    return () if cell.duplicated([*standard, "seed"]).any() else tuple(standard)
+    # In any other table, the standard names are factors only if they identify every row.
+    return () if _levels(table, standard).duplicated([*standard, "seed"]).any() else tuple(standard)
 
 
 def _target_columns(target: str, table: pd.DataFrame) -> list[str]:
-    """The target's column, or the two whose difference it is."""
-    if found := find(target, table):
-        return [found]
-    for place in (place for place, letter in enumerate(target) if letter == "-"):
-        first, second = find(target[:place], table), find(target[place + 1 :], table)
+    """The target's column, or the two columns of a difference such as `a-b`."""
+    if match := find(target, table):
+        return [match]
+    for index in (index for index, letter in enumerate(target) if letter == "-"):
+        first, second = find(target[:index], table), find(target[index + 1 :], table)
         if first and second:
             return [first, second]
     role = "set target= to a column, or to a difference such as a-b"
@@ -187,48 +185,49 @@ def _target_columns(target: str, table: pd.DataFrame) -> list[str]:
 
 
 def _difference(first: pd.Series, second: pd.Series) -> pd.Series:
-    """Rounded just above the noise of subtraction, so that 0.3 - 0.1 ties with 0.4 - 0.2."""
+    """Subtract, and round off the floating-point error so that 0.3 - 0.1 ties with 0.4 - 0.2."""
     sizes = np.maximum(first.abs(), second.abs()).replace([0, np.inf], 1).fillna(1)
     digits = 13 - np.ceil(np.log10(sizes)).astype(int)
     rounded = map(round, (first - second).tolist(), digits.tolist())
     return pd.Series(list(rounded), index=first.index, dtype=float)
 
 
-def _default_measures(table: pd.DataFrame, taken: set[str]) -> list[str]:
-    def numeric(column: pd.Series) -> bool:
-        if pd.api.types.is_numeric_dtype(column):
-            return not pd.api.types.is_bool_dtype(column)
-        # Numbers with a stray word count too, so that the word is named and not passed over.
-        filled = [cell for cell in map(text, column) if not cells.is_gap(cell)]
-        return 2 * sum(map(cells.is_number, filled)) > len(filled)
+def _is_numeric(column: pd.Series) -> bool:
+    if pd.api.types.is_numeric_dtype(column):
+        return not pd.api.types.is_bool_dtype(column)
+    # A column of mostly numbers counts too, so that a stray word in it is reported as an error.
+    filled = [cell for cell in map(columns.text, column) if not cells.is_missing(cell)]
+    return 2 * sum(map(cells.is_number, filled)) > len(filled)
 
-    taken = {*taken, *BOOKKEEPING, *ERRORS}
-    free = [name for name in table if name not in taken and not name.startswith(UNNAMED)]
-    return [name for name in free if numeric(table[name])]
+
+def _default_measures(table: pd.DataFrame, taken: set[str]) -> list[str]:
+    taken = {*taken, *columns.BOOKKEEPING, *ERRORS}
+    free = [name for name in table if name not in taken and not name.startswith(columns.UNNAMED)]
+    return [name for name in free if _is_numeric(table[name])]
 
 
 def _floats(column: pd.Series) -> np.ndarray:
     if pd.api.types.is_numeric_dtype(column):
         return column.to_numpy(dtype=float, na_value=np.nan)
     values, unreadable = [], []
-    for row, cell in column.map(text).items():
+    for row, cell in column.map(columns.text).items():
         try:
-            values.append(np.nan if cells.is_gap(cell) else float(cell))
+            values.append(np.nan if cells.is_missing(cell) else float(cell))
         except ValueError:
             unreadable.append((cells.is_number(cell), row, cell))
     if unreadable:
         _, row, cell = min(unreadable)
         raise Refusal(
-            f"Column '{column.name}' must hold numbers in one style, but data row {row} has "
+            f"Column '{column.name}' must hold numbers in one format, but data row {row} has "
             f"{cell!r}. Correct or empty that cell, or choose other columns."
         )
     return np.array(values, dtype=float)
 
 
 def _levels(table: pd.DataFrame, factors: Sequence[str]) -> pd.DataFrame:
-    known = table.reindex(columns=list(dict.fromkeys([*factors, "seed", "run_id"])))
-    result = pd.DataFrame({name: levels(known[name]) for name in known}, index=table.index)
-    # A row that names no run is a run of its own.
+    keys = table.reindex(columns=list(dict.fromkeys([*factors, "seed", "run_id"])))
+    result = pd.DataFrame({name: columns.levels(keys[name]) for name in keys}, index=table.index)
+    # A row without a run_id counts as a separate run.
     result["run_id"] = [run or f"row {row}" for row, run in result["run_id"].items()]
     return result
 
@@ -241,7 +240,7 @@ def _check_eps(table: pd.DataFrame, factors: Sequence[str]) -> None:
         value = parse_number(cell)
         return cell if value is None else f"{value:.6g}"
 
-    values = sorted({rounded(cell) for cell in levels(table["eps"]) if cell})
+    values = sorted({rounded(cell) for cell in columns.levels(table["eps"]) if cell})
     if len(values) > 1:
         raise Refusal(
             f"The models were evaluated at different eps ({join_words(values)}), so they cannot be "
@@ -249,9 +248,9 @@ def _check_eps(table: pd.DataFrame, factors: Sequence[str]) -> None:
         )
 
 
-def _check_cells(table: pd.DataFrame, cell: pd.DataFrame, factors: Sequence[str]) -> None:
+def _check_duplicates(table: pd.DataFrame, levels: pd.DataFrame, factors: Sequence[str]) -> None:
     keys = list(dict.fromkeys([*factors, "seed"]))
-    repeated = cell[cell.duplicated(keys, keep=False)]
+    repeated = levels[levels.duplicated(keys, keep=False)]
     if not factors or repeated.empty:
         return
     first = repeated.iloc[0]
@@ -260,5 +259,5 @@ def _check_cells(table: pd.DataFrame, cell: pd.DataFrame, factors: Sequence[str]
     shared = ", ".join(f"{key}={first[key]}" for key in keys if first[key])
     raise Refusal(
         f"Data rows {join_words(rows, 4)} have the same factors and seed ({shared}). Add the "
-        "column that tells them apart to factors=, or remove the repeats."
+        "column in which they differ to factors=, or remove the duplicates."
     )

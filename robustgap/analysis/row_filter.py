@@ -18,15 +18,15 @@ _KEYWORDS = ("and", "or", "not")
 _TOKEN = re.compile(
     r""""[^"]*"|'[^']*'|`[^`]*`|[=!<>]=|[=<>()]|(?:[^\s"'`=!<>()]|\(PGD\))+|\S""", re.I
 )
-_TRUTH = {"true": True, "yes": True, "on": True, "1": True}
-_TRUTH |= {"false": False, "no": False, "off": False, "0": False}
+_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
+_BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
 
 
 def filter_rows(table: pd.DataFrame, expression: str) -> pd.Series:
-    """Whether each row passes. An empty cell equals no number, and is neither above nor below."""
+    """A mask of the rows that pass. An empty cell is not equal to, above or below any number."""
     tokens = deque(_TOKEN.findall(expression))
     try:
-        result = _either(table, tokens)
+        result = _parse_or(table, tokens)
         if tokens:
             raise SyntaxError
     except (SyntaxError, IndexError, RecursionError):
@@ -37,46 +37,45 @@ def filter_rows(table: pd.DataFrame, expression: str) -> pd.Series:
     return result.fillna(False).astype(bool)
 
 
-def _take(tokens: deque[str], word: str) -> bool:
+def _accept(tokens: deque[str], word: str) -> bool:
     return bool(tokens and tokens[0].lower() == word and tokens.popleft())
 
 
-def _either(table: pd.DataFrame, tokens: deque[str]) -> pd.Series:
-    result = _both(table, tokens)
-    while _take(tokens, "or"):
-        result = result | _both(table, tokens)
+def _parse_or(table: pd.DataFrame, tokens: deque[str]) -> pd.Series:
+    result = _parse_and(table, tokens)
+    while _accept(tokens, "or"):
+        result = result | _parse_and(table, tokens)
     return result
 
 
-def _both(table: pd.DataFrame, tokens: deque[str]) -> pd.Series:
-    result = _term(table, tokens)
-    while _take(tokens, "and"):
-        result = result & _term(table, tokens)
+def _parse_and(table: pd.DataFrame, tokens: deque[str]) -> pd.Series:
+    result = _parse_term(table, tokens)
+    while _accept(tokens, "and"):
+        result = result & _parse_term(table, tokens)
     return result
 
 
-def _term(table: pd.DataFrame, tokens: deque[str]) -> pd.Series:
-    if _take(tokens, "not"):
-        return ~_term(table, tokens)
-    if _take(tokens, "("):
-        result = _either(table, tokens)
-        if not _take(tokens, ")"):
+def _parse_term(table: pd.DataFrame, tokens: deque[str]) -> pd.Series:
+    if _accept(tokens, "not"):
+        return ~_parse_term(table, tokens)
+    if _accept(tokens, "("):
+        result = _parse_or(table, tokens)
+        if not _accept(tokens, ")"):
             raise SyntaxError
         return result
-    name = _phrase(tokens)
+    name = _parse_phrase(tokens)
     if tokens and tokens[0] == "(":
         raise SyntaxError
     column = table[require(name, table.columns, "in where")]
     if tokens and tokens[0] in _OPERATORS:
-        return _compare(column, tokens.popleft(), _phrase(tokens))
-    truth = _truth(column)
-    if truth is None:
+        return _compare(column, tokens.popleft(), _parse_phrase(tokens))
+    if (booleans := _as_booleans(column)) is None:
         raise Refusal(f"where: '{name}' is not a true-or-false column. Compare it with a value.")
-    return truth
+    return booleans
 
 
-def _phrase(tokens: deque[str]) -> str:
-    """A name or a value: quoted, or bare words up to the next operator or keyword."""
+def _parse_phrase(tokens: deque[str]) -> str:
+    """Read a name or a value: quoted text, or the words up to the next operator or keyword."""
     if tokens[0][0] in _QUOTES and len(tokens[0]) > 1:
         return tokens.popleft()[1:-1]
     words = []
@@ -87,17 +86,17 @@ def _phrase(tokens: deque[str]) -> str:
     return " ".join(words)
 
 
-def _truth(column: pd.Series) -> pd.Series | None:
+def _as_booleans(column: pd.Series) -> pd.Series | None:
     words = levels(column).str.lower()
-    return words.map(_TRUTH).astype("boolean") if set(words) <= {"", *_TRUTH} else None
+    return words.map(_BOOLEANS).astype("boolean") if set(words) <= {"", *_BOOLEANS} else None
 
 
 def _compare(column: pd.Series, sign: str, value: str) -> pd.Series:
     compare = _OPERATORS[sign]
     equality = sign in ("==", "=", "!=")
-    truth = _truth(column)
-    if equality and truth is not None and value.lower() in _TRUTH:
-        return compare(truth, _TRUTH[value.lower()]).fillna(sign == "!=")
+    booleans = _as_booleans(column)
+    if equality and booleans is not None and value.lower() in _BOOLEANS:
+        return compare(booleans, _BOOLEANS[value.lower()]).fillna(sign == "!=")
     words = levels(column)
     if equality and not value:
         return compare(words, "").astype("boolean")
@@ -108,15 +107,15 @@ def _compare(column: pd.Series, sign: str, value: str) -> pd.Series:
         return compare(numbers, bound).fillna(sign == "!=") if equality else compare(numbers, bound)
     if not equality:
         raise Refusal(f"where: '{column.name}' holds text, so compare it with == or !=.")
-    # A slip of the pen would keep the rows that were meant to go, or drop the others.
+    # Without this check, a typo would silently keep or drop the wrong rows.
     if value.casefold() not in set(words.str.casefold()):
         raise Refusal(f"where: no row has {column.name} '{value}'. {suggest(value, set(words))}")
     return compare(words.str.casefold(), value.casefold()).astype("boolean")
 
 
 def parse_number(word: str) -> float | None:
-    top, slash, bottom = word.partition("/")
+    numerator, slash, denominator = word.partition("/")
     try:
-        return float(top) / float(bottom) if slash else float(top)
+        return float(numerator) / float(denominator) if slash else float(numerator)
     except (ValueError, ZeroDivisionError):
         return None

@@ -1,10 +1,10 @@
-"""From a study's run folders to its table. Nothing that a folder names is imported."""
+"""Collect a study's table from its run folders, without importing any code that a run names."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 
@@ -14,7 +14,7 @@ from robustgap.store import values
 from robustgap.store.run import Run, RunStatus
 from robustgap.store.values import Value, Values
 
-# They give targets, which are not ranked as measures.
+# These measures compute the targets, so they are not ranked themselves.
 TARGET_MEASURES = (ERRORS, "clean_errors", "gap_autoattack")
 FLAGS = {
     "chance": "its accuracy ended at chance level",
@@ -22,8 +22,7 @@ FLAGS = {
 }
 
 
-@dataclass(frozen=True)
-class Problem:
+class Problem(NamedTuple):
     run_id: str
     label: str
     kind: str  # the run's state, as `robustgap status` gives it, or one of its flags
@@ -48,7 +47,7 @@ class StudyInfo:
 def collect_study(
     plan: Plan, out: Path, statuses: Sequence[RunStatus]
 ) -> tuple[pd.DataFrame, list[str], StudyInfo]:
-    """The table of measured models, its measure columns, and what a report needs beside them."""
+    """The table of measured models, its measure columns, and the other facts for the report."""
     cells = defaultdict(list)
     for cell in plan.cells:
         cells[cell.run_id].append(cell)
@@ -63,35 +62,30 @@ def collect_study(
         histories[task.id] = pd.DataFrame(run.history())
         precisions[str(run.started().get("precision_used"))] += 1
         for cell in cells[task.id]:
-            targets, measures = _stored(run, task, cell)
+            targets: Values = {}
+            measures: Values = {}
+            for name in task.measuring.measures:
+                stored = values.load(run.measures(cell.checkpoint), task.measuring, name)
+                (targets if name in TARGET_MEASURES else measures).update(stored)
             if "test_error" in targets:
                 rows.append(_row(run, task, cell, targets, measures))
                 for name, value in measures.items():
                     measured[name].append(value)
+    samples = {name: format_range(value.n for value in stored) for name, stored in measured.items()}
     study = StudyInfo(
         factors=plan.factors,
         expected_models=len(plan.cells),
-        dataset=_joined(task.recipe.dataset.name for task in plan.tasks),
+        dataset=join_distinct(task.recipe.dataset.name for task in plan.tasks),
         paper_grid=plan.paper_grid,
-        attack=_joined(str(task.measuring.attack) for task in plan.tasks),
+        attack=join_distinct(str(task.measuring.attack) for task in plan.tasks),
         checkpoint_rule=_checkpoint_rule(plan),
         histories=histories,
         problems=tuple(problems),
-        notes=(*_masking(rows), *_mixing(precisions)),
-        samples={name: text for name, found in measured.items() if (text := _samples(found))},
-        caveats={name: text for name, found in measured.items() if (text := _caveats(found))},
+        notes=tuple(_notes(rows, precisions)),
+        samples={name: text for name, text in samples.items() if text},
+        caveats={name: text for name, stored in measured.items() if (text := _caveats(stored))},
     )
     return pd.DataFrame(rows), list(measured), study
-
-
-def _stored(run: Run, task: Task, cell: Cell) -> tuple[Values, Values]:
-    """The targets and the measures of one checkpoint."""
-    targets: Values = {}
-    measures: Values = {}
-    for name in task.measuring.measures:
-        found = values.load(run.measures(cell.checkpoint), task.measuring, name)
-        (targets if name in TARGET_MEASURES else measures).update(found)
-    return targets, measures
 
 
 def _problems(status: RunStatus) -> list[tuple[str, str]]:
@@ -128,45 +122,42 @@ def _row(run: Run, task: Task, cell: Cell, targets: Values, measures: Values) ->
     }
 
 
-def _masking(rows: list[dict[str, Any]]) -> tuple[str, ...]:
-    masked = sum("zero_gradients" in row["flags"] for row in rows)
-    note = (
-        f"In {masked:,} of {len(rows):,} models some input gradients are exactly 0, so PGD may "
-        "overrate them. They are flagged in table.csv; check them with AutoAttack."
-    )
-    return (note,) if masked else ()
-
-
-def _mixing(precisions: Counter[str]) -> tuple[str, ...]:
-    tally = join_words(f"{count:,} in {name}" for name, count in sorted(precisions.items()))
-    note = (
-        f"The runs were trained in different precisions: {tally}. precision=auto follows the "
-        "hardware and the model's size; precision=fp32 or bf16 gives every run the same."
-    )
-    return (note,) if len(precisions) > 1 else ()
+def _notes(rows: list[dict[str, Any]], precisions: Counter[str]) -> Iterator[str]:
+    if masked := sum("zero_gradients" in row["flags"] for row in rows):
+        yield (
+            f"In {masked:,} of {len(rows):,} models some input gradients are exactly 0, so PGD may "
+            "overrate their robustness. They are flagged in table.csv; check them with AutoAttack."
+        )
+    if len(precisions) > 1:
+        counts = join_words(f"{count:,} in {name}" for name, count in sorted(precisions.items()))
+        yield (
+            f"The runs were trained in different precisions: {counts}. precision=auto depends on "
+            "the hardware and the model's size. Set precision=fp32 or bf16 to use one for all runs."
+        )
 
 
 def _checkpoint_rule(plan: Plan) -> str:
     used = {cell.checkpoint for cell in plan.cells}
     splits = {"val": "held-out training images", "test": "TEST images"}
-    split = _joined(splits[task.recipe.selection.split] for task in plan.tasks)
+    split = join_distinct(splits[task.recipe.selection.split] for task in plan.tasks)
     rules = {"best": f"the epoch of best PGD-10 accuracy on {split}", "last": "the last epoch"}
     return " and ".join(rule for name, rule in rules.items() if name in used)
 
 
-def _samples(found: list[Value]) -> str:
-    sizes = sorted({value.n for value in found if value.n})
+def format_range(counts: Iterable[int | None]) -> str:
+    """For example '4 to 12', or '4' if all counts are equal. None and 0 are ignored."""
+    sizes = sorted({count for count in counts if count})
     if len(sizes) > 1:
         return f"{sizes[0]:,} to {sizes[-1]:,}"
     return f"{sizes[0]:,}" if sizes else ""
 
 
-def _caveats(found: list[Value]) -> str:
-    flags = Counter(flag.replace("_", " ") for value in found for flag in value.flags)
-    reasons = Counter(value.reason for value in found if value.reason)
-    parts = [f"{flag} in {count:,} of {len(found):,} models" for flag, count in flags.items()]
+def _caveats(stored: list[Value]) -> str:
+    flags = Counter(flag.replace("_", " ") for value in stored for flag in value.flags)
+    reasons = Counter(value.reason for value in stored if value.reason)
+    parts = [f"{flag} in {count:,} of {len(stored):,} models" for flag, count in flags.items()]
     return "; ".join(parts + [f"no value in {n}: {reason}" for reason, n in reasons.items()])
 
 
-def _joined(texts: Any) -> str:
+def join_distinct(texts: Iterable[str]) -> str:
     return "; ".join(dict.fromkeys(texts))

@@ -15,19 +15,19 @@ from robustgap.analysis.columns import UNNAMED, text
 from robustgap.errors import Refusal
 
 Rows = list[tuple[int, list[str]]]  # each with its line number
-_EXTRA = "Install it with: pip install 'robustgap[tables]'."
+_INSTALL_HINT = "Install it with: pip install 'robustgap[tables]'."
 _SUMMARY = re.compile(
     r"(grand )?(totals?|sum|mean|average|avg|median|std|sd|stdev|min|max|count):?", re.I
 )
 
 
 def read_table(path: str | Path) -> pd.DataFrame:
-    """The file's table, one row a model. What cannot be read with certainty is refused."""
+    """Read a table with one row per model. Anything ambiguous in the file raises a `Refusal`."""
     path = Path(path).expanduser()
     try:
         content = path.read_bytes()
     except OSError as error:
-        raise Refusal(f"Cannot read {path}: {error.strerror}. Give a table's file.") from None
+        raise Refusal(f"Cannot read {path}: {error.strerror}. Check the table's path.") from None
     try:
         if content.startswith(b"PAR1"):
             table = _parquet(content)
@@ -45,9 +45,9 @@ def _parquet(content: bytes) -> pd.DataFrame:
     try:
         table = pd.read_parquet(io.BytesIO(content))
     except ImportError:
-        raise Refusal(f"Parquet needs pyarrow. {_EXTRA}") from None
+        raise Refusal(f"Parquet needs pyarrow. {_INSTALL_HINT}") from None
     except (OSError, ValueError):
-        raise Refusal("This Parquet file is damaged or cut short. Save it again.") from None
+        raise Refusal("This Parquet file is damaged or truncated. Save it again.") from None
     return table.reset_index(drop=not any(table.index.names))
 
 
@@ -55,7 +55,7 @@ def _sheet(content: bytes) -> Rows:
     try:
         import openpyxl
     except ImportError:
-        raise Refusal(f"xlsx needs openpyxl. {_EXTRA}") from None
+        raise Refusal(f"xlsx needs openpyxl. {_INSTALL_HINT}") from None
 
     def load(data_only: bool) -> dict[str, list[tuple[object, ...]]]:
         book = openpyxl.load_workbook(io.BytesIO(content), data_only=data_only)
@@ -63,7 +63,7 @@ def _sheet(content: bytes) -> Rows:
 
     try:
         sheets, formulas = load(True), load(False)
-    except Exception:  # openpyxl lets zip, XML and key errors through
+    except Exception:  # openpyxl raises all kinds of errors: from zip, XML and missing keys
         raise Refusal("This is not a readable xlsx workbook. Save it as xlsx or CSV.") from None
     tables = [
         title
@@ -102,61 +102,61 @@ def _delimited(content: str) -> tuple[Rows, str]:
         try:
             return [(reader.line_num, [c.strip() for c in row]) for row in islice(reader, limit)]
         except csv.Error as error:
-            raise Refusal(f"Line {reader.line_num}: {error}. Close its quotes.") from None
+            raise Refusal(f"Line {reader.line_num}: {error}. Close any open quotes.") from None
 
-    def fit(delimiter: str) -> int:
-        """How many of the first lines split into the same number of cells."""
+    def agreement(delimiter: str) -> int:
+        """The number of lines, among the first 200, that split into equally many cells."""
         widths = Counter(len(row) for _, row in split(delimiter, 200) if len(row) > 1)
         return max(widths.values(), default=0)
 
     # In a tie the comma loses, since it may be a decimal mark.
-    delimiter = max("\t;|,", key=fit)
+    delimiter = max("\t;|,", key=agreement)
     return split(delimiter), delimiter
 
 
 def _table(rows: Rows, delimiter: str) -> pd.DataFrame:
     rows = [(line, row) for line, row in rows if any(row)]
-    start = _header(rows)
+    start = _header_index(rows)
     header = rows[start][1]
     body = [(line, row) for line, row in rows[start + 1 :] if row != header]
     if sum(map(bool, header)) > 2:
-        while body and _is_remark(body[-1][1], len(header)):
+        while body and _is_footnote(body[-1][1], len(header)):
             body.pop()
     _check_rows(body, header)
     columns: dict[str, list[str]] = {}
-    for place, title in enumerate(header):
-        column = [row[place] if place < len(row) else "" for _, row in body]
-        name = " ".join(cells.unescape(title).split()) or f"{UNNAMED}{place}"
+    for index, title in enumerate(header):
+        column = [row[index] if index < len(row) else "" for _, row in body]
+        name = " ".join(cells.unescape(title).split()) or f"{UNNAMED}{index}"
         if name in columns:
             raise Refusal(f"Two columns are called '{name}'. Rename or remove one.")
         if title or any(column):
             columns[name] = column
-    return cells.typed(columns, [line for line, _ in body], delimiter)
+    return cells.parse_columns(columns, [line for line, _ in body], delimiter)
 
 
-def _header(rows: Rows) -> int:
-    """The place of the row of names: the fullest row of words before the numbers start."""
+def _header_index(rows: Rows) -> int:
+    """The index of the header, which is the fullest row of text before the numbers start."""
     filled = [sum(map(bool, row)) for _, row in rows[:200]]
     if max(filled, default=0) < 2:
         raise Refusal(
             "No table was found. It needs a row of column names, with commas, semicolons or "
-            "tabs between them, then one row a model."
+            "tabs between them, then one row per model."
         )
     numbers = [sum(map(cells.is_number, row)) for _, row in rows[:200]]
-    named = [place for place, count in enumerate(filled) if count >= max(2, 2 * numbers[place] + 1)]
+    headers = [i for i, count in enumerate(filled) if count >= max(2, 2 * numbers[i] + 1)]
     first = next(
-        (place for place, count in enumerate(filled) if numbers[place] and 2 * count > max(filled)),
+        (index for index, count in enumerate(filled) if numbers[index] and 2 * count > max(filled)),
         len(filled),
     )
-    # A header may hold a name that is a number, so the first row with one is a candidate too.
-    named = [place for place in named if place < first] or [p for p in named if p == first]
-    if not named:
+    # A column's name may be a number, so the first row with a number is a candidate too.
+    headers = [i for i in headers if i < first] or [i for i in headers if i == first]
+    if not headers:
         raise Refusal(f"Line {rows[first][0]} holds numbers. Put a row of column names above it.")
-    return max(named, key=lambda place: filled[place])
+    return max(headers, key=lambda index: filled[index])
 
 
-def _is_remark(row: list[str], width: int) -> bool:
-    """A footnote: one cell of prose. A last line that was cut short is not one."""
+def _is_footnote(row: list[str], width: int) -> bool:
+    """Whether the row is a comment or one cell of prose, and not a truncated data row."""
     filled = [cell for cell in row if cell]
     if len(filled) > 1 or cells.is_number(filled[0]):
         return row[0].startswith("# ") and len(row) != width
@@ -164,15 +164,15 @@ def _is_remark(row: list[str], width: int) -> bool:
 
 
 def _check_rows(body: Rows, header: list[str]) -> None:
-    width = max(place for place, title in enumerate(header, 1) if title)
+    width = max(index for index, title in enumerate(header, 1) if title)
     for line, row in body:
         if any(row[len(header) :]) or len(row) < width:
             raise Refusal(
                 f"Line {line} has {len(row)} cells but the header has {width}. Complete or "
-                "remove the line, and put quotes round cells that hold the separator."
+                "remove the line, and put quotes around cells that contain the separator."
             )
     for line, last in body[:-9:-1]:
         word = next(cell for cell in last if cell)
-        place = last.index(word)
-        if _SUMMARY.fullmatch(word) and sum(row[place] == word for _, row in body) == 1:
+        index = last.index(word)
+        if _SUMMARY.fullmatch(word) and sum(row[index] == word for _, row in body) == 1:
             raise Refusal(f"Line {line} ('{word}') is a summary, not a model. Remove it.")

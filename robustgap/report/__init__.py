@@ -1,4 +1,4 @@
-"""The report on a table of models: which chapters it has, and which files."""
+"""Write the report on a table of models or on a study. `SECTIONS` lists its contents."""
 
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -10,7 +10,7 @@ from robustgap.analysis.induced_table import collect_trajectories
 from robustgap.analysis.results_table import ResultsTable, Unsupported, build_results_table
 from robustgap.analysis.study_table import StudyInfo, collect_study
 from robustgap.config import AnalysisSettings, Plan
-from robustgap.report.blocks import Block, Section
+from robustgap.report.blocks import Block
 from robustgap.report.findings import Findings
 from robustgap.report.induced_report import write_induced_report
 from robustgap.report.page import write_sections
@@ -46,7 +46,7 @@ SECTIONS: dict[str, Sequence[Part]] = {
         scatter_plots.sharpness,
         scatter_plots.autoattack,
     ],
-    "Beside Kim et al.": [published.comparison],
+    "Compared with Kim et al.": [published.comparison],
     "Runs and data": [runs_and_data.runs, runs_and_data.design, runs_and_data.measures],
 }
 
@@ -66,27 +66,25 @@ def write_report(
         table, settings or AnalysisSettings(), measures, study.factors if study else None
     )
     findings = Findings(rows, study)
-    sections = [
-        Section(title, [block for part in parts for block in _blocks(part, findings)])
-        for title, parts in SECTIONS.items()
-    ]
+    sections = {title: list(_blocks(parts, findings)) for title, parts in SECTIONS.items()}
     write_sections(folder, f"{name}: what predicts {rows.target}?", sections)
     write_text(folder / "correlations.csv", frame_text(findings.correlations()))
-    # `where` may have dropped rows, so never write over the file that they came from.
+    # `where` may have dropped rows, so never overwrite the input file.
     if table.attrs.get("source") != str((folder / "table.csv").resolve()):
-        write_text(folder / "table.csv", frame_text(_arranged(rows)))
+        write_text(folder / "table.csv", frame_text(_order_columns(rows)))
     return summary.terminal(findings)
 
 
-def _blocks(part: Part, findings: Findings) -> Iterator[Block]:
-    try:
-        yield from part(findings)
-    except Unsupported as reason:
-        yield str(reason)
+def _blocks(parts: Sequence[Part], findings: Findings) -> Iterator[Block]:
+    for part in parts:
+        try:
+            yield from part(findings)
+        except Unsupported as reason:
+            yield str(reason)
 
 
-def _arranged(rows: ResultsTable) -> pd.DataFrame:
-    """The table with its factors between checkpoint and seed, where `select` will look."""
+def _order_columns(rows: ResultsTable) -> pd.DataFrame:
+    """Put the factors between checkpoint and seed, where `build_results_table` looks for them."""
     if not {"run_id", "checkpoint", "seed"} <= set(rows.table):
         return rows.table
     factors = [factor for factor in rows.factors if factor != "seed"]
@@ -100,13 +98,12 @@ def write_study_report(
     settings: AnalysisSettings,
     name: str | None = None,
 ) -> str:
-    """Report on whatever the run folders hold now, and return the summary to print."""
+    """Write the report on the results that exist so far, and return the summary to print."""
     name = name or plan.name
     folder = out / "reports" / name
     if plan.induced:
-        summary = write_induced_report(
-            collect_trajectories(plan, out, statuses), plan.name, folder, settings
-        )
+        trajectories = collect_trajectories(plan, out, statuses)
+        summary = write_induced_report(trajectories, plan.name, folder, settings)
     else:
         table, measures, study = collect_study(plan, out, statuses)
         summary = write_report(table, folder, settings, name=name, measures=measures, study=study)

@@ -1,4 +1,4 @@
-"""The parts of a report. All their text is plain: each format escapes it for itself."""
+"""The building blocks of a report. Their text is plain, and each output format escapes it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,39 +10,39 @@ DASH = "–"
 
 
 def fixed(value: float, digits: int = 2) -> str:
-    """A number as tables print it: a dash if it is missing, and never -0.00."""
+    """Format a number for a table. A missing value becomes a dash, and -0.00 becomes 0.00."""
     return DASH if pd.isna(value) else f"{value:z.{digits}f}"
 
 
 @dataclass(frozen=True)
 class Column:
-    """A column of text, or of numbers if `digits` is given. The lists run in parallel."""
+    """A column of text, or of numbers if `digits` is given. Each list has one entry per row."""
 
     title: str
     values: Sequence[Any]
     digits: int | None = None
     std: Sequence[float] | None = None  # printed after ±
-    # An interval is printed in brackets. Beside a std it sets the cell in bold if it excludes 0.
+    # The interval is printed in brackets. With a std, the cell is bold instead if it excludes 0.
     low: Sequence[float] | None = None
     high: Sequence[float] | None = None
-    n: Sequence[int] | None = None  # in the CSV file, and on the page under the pointer
+    n: Sequence[int] | None = None  # shown in the CSV file, and as a tooltip on the page
     scale: tuple[float, float] | None = None  # the values that get no colour and full colour
 
 
 @dataclass(frozen=True)
 class Table:
-    name: str  # of its files
+    name: str  # the file name, without a suffix
     caption: str
     columns: Sequence[Column]
-    folded: str = ""  # if given, the page shows this line, and the table on a click
+    folded: str = ""  # if given, the page shows only this line until the reader clicks it
 
 
 @dataclass(frozen=True)
 class Figure:
-    name: str  # of its files
+    name: str  # the file name, without a suffix
     caption: str
     draw: Callable[[Any], None]  # fills an empty matplotlib figure
-    size: tuple[float, float] = (6.5, 3.0)  # in inches
+    size: tuple[float, float]  # in inches
 
 
 @dataclass(frozen=True)
@@ -53,13 +53,8 @@ class Explorer:
     x: Mapping[str, Sequence[float]]
     y: Mapping[str, Sequence[float]]
     colors: Mapping[str, Sequence[str]]
-    names: Sequence[str]  # of the points
+    names: Sequence[str]  # one tooltip per point
 
 
 Block = str | Table | Figure | Explorer  # a string is a paragraph
-
-
-@dataclass(frozen=True)
-class Section:
-    title: str
-    blocks: Sequence[Block]
+Sections = Mapping[str, Sequence[Block]]  # by title

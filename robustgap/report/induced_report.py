@@ -7,10 +7,12 @@ import pandas as pd
 
 from robustgap.analysis.cells import frame_text
 from robustgap.analysis.induced_table import ELD, FITTED, SERIES, Trajectories, correlations
+from robustgap.analysis.study_table import Problem
 from robustgap.config import AnalysisSettings
 from robustgap.report import induced_figures
-from robustgap.report.blocks import Block, Column, Section, Table, fixed
+from robustgap.report.blocks import Block, Column, Table, fixed
 from robustgap.report.page import write_sections
+from robustgap.report.sections.runs_and_data import problem_columns
 from robustgap.store.files import write_text
 
 Part = Callable[[Trajectories, pd.DataFrame, str], Iterator[Block]]
@@ -23,50 +25,50 @@ TERMS = {
 
 
 def write_induced_report(
-    found: Trajectories, name: str, folder: Path, settings: AnalysisSettings
+    result: Trajectories, name: str, folder: Path, settings: AnalysisSettings
 ) -> str:
     """Write the report into `folder`, and return its summary as text for a terminal."""
-    taus = correlations(found.table, settings.tau)
+    taus = correlations(result.table, settings.tau)
     method = (
         f"Kendall's tau-{settings.tau} along each trajectory, as mean ± standard deviation over "
         f"{taus['n'].max()} trajectories"
     )
 
-    def each(part: Part) -> Iterator[Block]:
-        for number, (setting, rows) in enumerate(found.settings(), 1):
+    def per_setting(part: Part) -> Iterator[Block]:
+        for number, (setting, rows) in enumerate(result.settings().items(), 1):
             if setting:
                 yield f"With {setting}:"
-            yield from part(found, rows, f"_{number}" if setting else "")
+            yield from part(result, rows, f"_{number}" if setting else "")
 
-    caveats = list(_caveats(found))
-    sections = {
-        "Do they rise together?": [*caveats, _tau_table(taus, method), *each(_epoch_table)],
-        "Learning induced data": list(each(induced_figures.learning_curves)),
-        "Local dispersion": list(each(induced_figures.dispersion)),
-        "Robust overfitting": list(each(induced_figures.overfitting)),
-        "By setting": list(induced_figures.by_setting(found)),
-        "The bound": list(each(_bound)),
-        "Runs": list(_problems(found)),
+    caveats = list(_caveats(result))
+    sections: dict[str, list[Block]] = {
+        "Do they rise together?": [*caveats, _tau_table(taus, method), *per_setting(_epoch_table)],
+        "Learning induced data": list(per_setting(induced_figures.learning_curves)),
+        "Local dispersion": list(per_setting(induced_figures.dispersion)),
+        "Robust overfitting": list(per_setting(induced_figures.overfitting)),
+        "By setting": list(induced_figures.by_setting(result)),
+        "The bound": list(per_setting(_bound)),
+        "Runs": list(_problems(result)),
     }
-    title = f"{name}: induced distributions on {found.study.dataset}"
-    write_sections(folder, title, [Section(*section) for section in sections.items()])
-    write_text(folder / "table.csv", frame_text(found.table.drop(columns="setting")))
+    title = f"{name}: induced distributions on {result.study.dataset}"
+    write_sections(folder, title, sections)
+    write_text(folder / "table.csv", frame_text(result.table.drop(columns="setting")))
     write_text(folder / "correlations.csv", frame_text(taus))
     return "\n".join([f"{method}:", *_tau_lines(taus), *caveats])
 
 
-def _caveats(found: Trajectories) -> Iterator[str]:
-    table = found.table
-    whole = len(table.dropna(subset=["gap", "ide_test_error", "control_test_error"]))
-    if whole < len(table):
-        yield f"The study is incomplete: {whole} of {len(table)} kept epochs have all their runs."
+def _caveats(result: Trajectories) -> Iterator[str]:
+    table = result.table
+    done = len(table.dropna(subset=["gap", "ide_test_error", "control_test_error"]))
+    if done < len(table):
+        yield f"The study is incomplete: {done} of {len(table)} kept epochs have all their runs."
     if unfitted := (table["flags"] != "").sum():
         yield (
             f"{unfitted} of {table['ide_train_error'].count()} IDEs ended above {FITTED:g}% "
-            "training error, and the paper's claim assumes about 0. Raise induced.epochs."
+            "training error, but the paper's claim assumes about 0. Raise induced.epochs."
         )
-    yield from found.study.notes
-    for name, caveat in found.study.caveats.items():
+    yield from result.study.notes
+    for name, caveat in result.study.caveats.items():
         yield f"{name}: {caveat}."
 
 
@@ -82,9 +84,9 @@ def _tau_table(taus: pd.DataFrame, method: str) -> Table:
         value, std, n = (part[key].tolist() for key in ("value", "std", "n"))
         columns.append(Column(title, value, 2, std=std, n=n, scale=(0, 1)))
     caption = (
-        f"{method}. An IDE is standard training on data as attacked at a kept epoch; the ELD is "
-        "that attack's expected local dispersion. Series that both follow the epoch agree for "
-        "that reason alone, so this shows no cause."
+        f"{method}. An IDE is standard training on data that was attacked at a kept epoch. The ELD "
+        "is the expected local dispersion of that attack. Any two series that change steadily "
+        "with the epoch are correlated, so this does not show that one causes the other."
     )
     return Table("correlations", caption, columns)
 
@@ -97,7 +99,7 @@ def _tau_lines(taus: pd.DataFrame) -> Iterator[str]:
         yield f"  {pair:<30}{trained:>16}{every:>17}"
 
 
-def _epoch_table(found: Trajectories, rows: pd.DataFrame, suffix: str) -> Iterator[Block]:
+def _epoch_table(result: Trajectories, rows: pd.DataFrame, suffix: str) -> Iterator[Block]:
     titles = {
         "train_robust_error": "adv. training error",
         "gap": "robust gap",
@@ -114,18 +116,18 @@ def _epoch_table(found: Trajectories, rows: pd.DataFrame, suffix: str) -> Iterat
     control = rows.drop_duplicates("control_run_id")
     caption = (
         f"Mean ± sample standard deviation over up to {rows['seed'].nunique()} seeds; errors and "
-        f"gaps in percent. {found.study.attack}. On clean data, the same standard training has "
+        f"gaps in percent. {result.study.attack}. On clean data, the same standard training has "
         f"{fixed(control['control_train_error'].mean(), 1)}% training error and "
         f"{fixed(control['control_test_error'].mean(), 1)}% test error."
     )
     yield Table(f"by_epoch{suffix}", caption, columns)
 
 
-def _bound(found: Trajectories, rows: pd.DataFrame, suffix: str) -> Iterator[Block]:
-    stored = found.dispersions.get(ELD, {})
+def _bound(result: Trajectories, rows: pd.DataFrame, suffix: str) -> Iterator[Block]:
+    stored = result.dispersions.get(ELD, {})
     details = pd.DataFrame([stored[i].details for i in rows.index if i in stored])
     if details.empty:
-        yield f"The bound's terms come with the measure {ELD}, which no model has yet."
+        yield f"The terms of the bound need the measure {ELD}, which no model has yet."
         return
     means = details.groupby(rows.loc[rows.index.isin(stored), "epoch"].to_numpy()).mean()
     columns = [Column("epoch", means.index.tolist(), 0)]
@@ -133,22 +135,21 @@ def _bound(found: Trajectories, rows: pd.DataFrame, suffix: str) -> Iterator[Blo
     columns.append(Column("sum", means[list(TERMS)].sum(axis=1).tolist(), 4))
     assumed = details.iloc[0]
     caption = (
-        "The terms of the bound on the gap in loss, as means over seeds. They rest on "
-        f"assumptions, not measurements: a loss that is β-Lipschitz with β = "
+        "The terms of the bound on the gap in loss, as means over seeds. They depend on "
+        "assumed values, which are not measured: a loss that is β-Lipschitz with β = "
         f"{assumed['lipschitz']:g} and at most B = {assumed['loss_bound']:g}, and a failure "
         f"probability t = {assumed['failure_probability']:g}."
     )
     yield Table(f"bound{suffix}", caption, columns)
 
 
-def _problems(found: Trajectories) -> Iterator[Block]:
-    listed = [(p.run_id, p.label, p.kind, p.detail) for p in found.study.problems]
-    for row in found.table[found.table["flags"] != ""].itertuples():
+def _problems(result: Trajectories) -> Iterator[Block]:
+    problems = list(result.study.problems)
+    for row in result.table[result.table["flags"] != ""].itertuples():
         label = f"role=ide parent={row.run_id} epoch={row.epoch}"
-        listed.append((row.ide_run_id, label, "not fitted", f"{row.ide_train_error:.1f}% error"))
-    if not listed:
+        detail = f"{row.ide_train_error:.1f}% error"
+        problems.append(Problem(row.ide_run_id, label, "not fitted", detail))
+    if problems:
+        yield Table("problems", "Runs with problems.", problem_columns(problems))
+    else:
         yield f"No run is missing or diverged, and every IDE ended within {FITTED:g}% of 0 error."
-        return
-    titles = "run", "settings", "problem", "detail"
-    columns = [Column(*column) for column in zip(titles, zip(*listed, strict=True), strict=True)]
-    yield Table("problems", "Runs with problems.", columns)

@@ -1,38 +1,39 @@
-"""Write a list of sections into a folder: index.html, tables/ and figures/."""
+"""Write a report's sections into a folder, as index.html, tables/ and figures/."""
 
 import base64
 import math
 import re
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from robustgap import __version__
 from robustgap.analysis.columns import ordered
 from robustgap.report import tables
-from robustgap.report.blocks import Explorer, Figure, Section, Table
+from robustgap.report.blocks import Explorer, Figure, Sections, Table
 from robustgap.report.plots import COLORS, render
 from robustgap.store.files import read_json, write_bytes, write_json
 
-# What the last report wrote, so that the next removes those files and none of the user's.
+# Lists the files of the last report, so that the next one never deletes a file of the user's.
 MANIFEST = ".written.json"
-_OURS = re.compile(r"(tables|figures)/[\w-]+\.(csv|md|tex|pdf|png)")
+_REPORT_FILE = re.compile(r"(tables|figures)/[\w-]+\.(csv|md|tex|pdf|png)")
 
 
-def write_sections(folder: Path, title: str, sections: Sequence[Section]) -> None:
-    """Everything is rendered before anything is written, so a failure leaves the old report."""
+def write_sections(folder: Path, title: str, sections: Sections) -> None:
+    """Render everything before writing anything, so that a failure leaves the old report intact."""
     files: dict[str, bytes] = {}
-    for block in (block for section in sections for block in section.blocks):
+    for block in chain.from_iterable(sections.values()):
         if isinstance(block, Table):
             formats = {"csv": tables.as_csv, "md": tables.as_markdown, "tex": tables.as_latex}
-            made = {f"tables/{block.name}.{k}": form(block).encode() for k, form in formats.items()}
+            new = {f"tables/{block.name}.{k}": form(block).encode() for k, form in formats.items()}
         elif isinstance(block, Figure):
-            made = {f"figures/{block.name}.{k}": data for k, data in render(block).items()}
+            new = {f"figures/{block.name}.{k}": data for k, data in render(block).items()}
         else:
             continue
-        if made.keys() & files.keys() or not all(map(_OURS.fullmatch, made)):
+        if new.keys() & files.keys() or not all(map(_REPORT_FILE.fullmatch, new)):
             raise ValueError(f"'{block.name}' is used twice, or is not a plain file name")
-        files |= made
+        files |= new
     page = _page(title, sections, files)
 
     earlier = set((read_json(folder / MANIFEST) or {}).get("files", []))
@@ -40,12 +41,12 @@ def write_sections(folder: Path, title: str, sections: Sequence[Section]) -> Non
     for name, content in files.items():
         write_bytes(folder / name, content)
     write_bytes(folder / "index.html", page.encode())
-    for name in filter(_OURS.fullmatch, earlier - files.keys()):
+    for name in filter(_REPORT_FILE.fullmatch, earlier - files.keys()):
         (folder / name).unlink(missing_ok=True)
     write_json(folder / MANIFEST, {"files": sorted(files)})
 
 
-def _page(title: str, sections: Sequence[Section], files: Mapping[str, bytes]) -> str:
+def _page(title: str, sections: Sections, files: Mapping[str, bytes]) -> str:
     import jinja2
 
     environment = jinja2.Environment(
@@ -67,19 +68,16 @@ def _page(title: str, sections: Sequence[Section], files: Mapping[str, bytes]) -
 
 
 def _points(explorer: Explorer) -> dict[str, Any]:
-    def axes(columns: Mapping[str, Sequence[float]]) -> list[list[float | None]]:
-        return [
-            [float(f"{value:.6g}") if math.isfinite(value) else None for value in column]
-            for column in columns.values()
-        ]
+    def rounded(column: Sequence[float]) -> list[float | None]:
+        return [float(f"{value:.6g}") if math.isfinite(value) else None for value in column]
 
     colors = []
     for column in explorer.colors.values():
-        place = {level: index for index, level in enumerate(ordered(column))}
-        colors.append({"levels": list(place), "of": [place[level] for level in column]})
+        position = {level: index for index, level in enumerate(ordered(column))}
+        colors.append({"levels": list(position), "of": [position[level] for level in column]})
     return {
-        "x": axes(explorer.x),
-        "y": axes(explorer.y),
+        "x": [rounded(column) for column in explorer.x.values()],
+        "y": [rounded(column) for column in explorer.y.values()],
         "colors": colors,
         "names": list(explorer.names),
         "palette": COLORS,

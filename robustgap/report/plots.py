@@ -1,12 +1,11 @@
-"""The look of every figure, and how one becomes PDF and PNG."""
+"""The style of all figures, the plots that several sections use, and saving as PDF and PNG."""
 
 import io
 import itertools
 import math
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -20,6 +19,10 @@ from robustgap.report.blocks import Figure, fixed
 COLORS = ("#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9", "#333333", "#b8a900")
 MARKERS = "os^Dv<>P"
 GREY = "#999999"
+WIDTH = 6.5  # inches
+MAX_ROWS = 60
+MANY_POINTS = 200
+LAYERS = 8
 
 _STYLE = {
     "font.size": 8,
@@ -46,7 +49,7 @@ _STYLE = {
 
 def render(figure: Figure) -> dict[str, bytes]:
     """The figure's files by suffix. The same figure always gives the same bytes."""
-    # Imported late: matplotlib takes a second, and the statistics do not need it.
+    # Importing matplotlib takes a second, and the statistics do not need it.
     import matplotlib.figure
     import matplotlib.style
     from matplotlib.backends.backend_agg import FigureCanvasAgg
@@ -56,10 +59,10 @@ def render(figure: Figure) -> dict[str, bytes]:
         canvas = matplotlib.figure.Figure(figsize=figure.size, dpi=200, layout="constrained")
         FigureCanvasAgg(canvas)
         figure.draw(canvas)
-        # Lay out once. Left on, the engine would draw everything twice for each format.
+        # Run the layout engine only once. Otherwise it draws everything twice for each format.
         canvas.get_layout_engine().execute(canvas)  # type: ignore[union-attr]
         canvas.set_layout_engine(None)
-        for axis in canvas.axes:  # the solver's last digits vary from run to run
+        for axis in canvas.axes:  # round, because the layout's last digits vary between runs
             left, bottom, width, height = (round(v, 4) for v in axis.get_position(True).bounds)
             axis.set_position((left, bottom, width, height))
         png, pdf = io.BytesIO(), io.BytesIO()
@@ -68,14 +71,8 @@ def render(figure: Figure) -> dict[str, bytes]:
     return {"png": png.getvalue(), "pdf": pdf.getvalue()}
 
 
-WIDTH = 6.5  # inches
-MOST_ROWS = 60
-CROWD = 200  # points
-TURNS = 8
-
-
-def short(text: str, most: int = 44) -> str:
-    return text if len(text) <= most else f"{text[: most // 2]}…{text[1 - most // 2 :]}"
+def short(text: str, limit: int = 44) -> str:
+    return text if len(text) <= limit else f"{text[: limit // 2]}…{text[1 - limit // 2 :]}"
 
 
 def axis_title(column: str) -> str:
@@ -84,14 +81,13 @@ def axis_title(column: str) -> str:
 
 def dots(points: int) -> dict[str, Any]:
     """Marker options that keep few points visible and many readable."""
-    size, alpha = (16, 0.8) if points <= CROWD else (5, 0.6) if points <= 3000 else (2, 0.4)
+    size, alpha = (16, 0.8) if points <= MANY_POINTS else (5, 0.6) if points <= 3000 else (2, 0.4)
     return {"s": size, "alpha": alpha, "linewidths": 0, "rasterized": points > 3000}
 
 
 def grid(figure: Any, panels: int, columns: int, **options: Any) -> list[Any]:
-    axes = list(
-        figure.subplots(math.ceil(panels / columns), columns, squeeze=False, **options).flat
-    )
+    rows = math.ceil(panels / columns)
+    axes = list(figure.subplots(rows, columns, squeeze=False, **options).flat)
     for spare in axes[panels:]:
         spare.remove()
     for axis in axes[:panels]:
@@ -102,26 +98,19 @@ def grid(figure: Any, panels: int, columns: int, **options: Any) -> list[Any]:
 def legend(figure: Any, handles: Mapping[str, Any]) -> None:
     names = [f" {short(name)}" for name in handles]  # matplotlib hides names that start with _
     columns = max(1, min(len(names), int(figure.get_figwidth() * 18 / (6 + max(map(len, names))))))
-    figure.legend(
-        handles.values(),
-        names,
-        loc="outside upper center",
-        ncols=columns,
-        handletextpad=0.2,
-        columnspacing=1,
-    )
+    spacing = {"handletextpad": 0.2, "columnspacing": 1}
+    figure.legend(handles.values(), names, loc="outside upper center", ncols=columns, **spacing)
 
 
 def ranges(axis: Any, names: Sequence[str], series: Mapping[str, pd.DataFrame]) -> dict[str, Any]:
-    """One row a name: a dot at `value` on a line from `ci_low` to `ci_high`, for each series."""
+    """Draw one row per name. Each series has a dot at `value`, on a line from ci_low to ci_high."""
     handles = {}
     for index, (title, frame) in enumerate(series.items()):
         frame = frame.reindex(names)
         y = np.arange(len(names)) + 0.34 * (index - (len(series) - 1) / 2)
-        axis.hlines(y, frame["ci_low"], frame["ci_high"], color=COLORS[index], linewidth=1)
-        (handles[title],) = axis.plot(
-            frame["value"], y, MARKERS[index], color=COLORS[index], ms=3.5
-        )
+        color, marker = COLORS[index], MARKERS[index]
+        axis.hlines(y, frame["ci_low"], frame["ci_high"], color=color, linewidth=1)
+        (handles[title],) = axis.plot(frame["value"], y, marker, color=color, ms=3.5)
     axis.set_yticks(range(len(names)), [short(label(name)) for name in names])
     axis.set_ylim(len(names) - 0.4, -0.6)
     axis.tick_params(axis="y", left=False)
@@ -130,12 +119,12 @@ def ranges(axis: Any, names: Sequence[str], series: Mapping[str, pd.DataFrame]) 
 
 
 def taus(name: str, caption: str, series: Mapping[str, pd.DataFrame], x_title: str) -> Figure:
-    """Total tau with its interval for each measure, in one or two settings."""
+    """A figure of each measure's total tau and its interval, for one or two series."""
     values = pd.concat([frame["value"] for frame in series.values()], axis=1)
     names = list(values.dropna(how="all").index)
-    if len(names) > MOST_ROWS:
-        caption = f"The first {MOST_ROWS} of {len(names)} measures. {caption}"
-        names = names[:MOST_ROWS]
+    if len(names) > MAX_ROWS:
+        caption = f"The first {MAX_ROWS} of {len(names)} measures. {caption}"
+        names = names[:MAX_ROWS]
 
     def draw(figure: Any) -> None:
         axis = figure.subplots()
@@ -149,8 +138,7 @@ def taus(name: str, caption: str, series: Mapping[str, pd.DataFrame], x_title: s
     return Figure(name, caption, draw, (WIDTH, 0.6 + 0.2 * len(series) + row * len(names)))
 
 
-@dataclass(frozen=True)
-class Panel:
+class Panel(NamedTuple):
     models: ResultsTable
     measure: str
     title: str = ""
@@ -172,7 +160,7 @@ def _styles(levels: Sequence[str]) -> dict[str, dict[str, Any]]:
 def scatter(
     name: str, caption: str, panels: Sequence[Panel], color: pd.Series | None, columns: int = 3
 ) -> Figure:
-    """The target against a measure in each panel. `color` holds a level for each table row."""
+    """Plot the target against one measure per panel. `color` holds a level for each table row."""
     columns = min(columns, len(panels))
     shown = pd.Index(np.unique(np.concatenate([panel.models.table.index for panel in panels])))
     color = pd.Series("", shown) if color is None else color
@@ -183,29 +171,27 @@ def scatter(
     def draw(figure: Any) -> None:
         handles = {}
         axes = grid(figure, len(panels), columns, sharey=True)
-        for place, (axis, panel) in enumerate(zip(axes, panels, strict=True)):
-            models, x_title = panel.models, short(label(panel.measure), 32)
-            x, y = models[panel.measure], models[models.target]
+        for axis, (models, measure, title) in zip(axes, panels, strict=True):
+            x, y, x_title = models[measure], models[models.target], short(label(measure), 32)
             value = fixed(tau(x, y, models.settings.tau)).replace("-", "−")
             numbers = f"τ = {value}, n = {(~np.isnan(x)).sum():,}"
             finite = x[np.isfinite(x)]
             if len(finite) and finite.min() > 0 and finite.max() > 300 * finite.min():
                 x, x_title = np.log10(x), f"log₁₀ {x_title}"
             level = color[models.table.index].to_numpy()
-            # In a crowd the levels take turns, or the last would hide the others.
-            turns = TURNS if len(x) > CROWD and 1 < len(styles) <= len(COLORS) else 1
-            turn_of = np.random.default_rng(0).integers(turns, size=len(x))
-            for turn, (key, style) in itertools.product(range(turns), styles.items()):
-                chosen = (level == key) & (turn_of == turn)
+            # Draw many points in random layers, or the last level would hide the others.
+            layers = LAYERS if len(x) > MANY_POINTS and 1 < len(styles) <= len(COLORS) else 1
+            layer_of = np.random.default_rng(0).integers(layers, size=len(x))
+            for layer, (key, style) in itertools.product(range(layers), styles.items()):
+                chosen = (level == key) & (layer_of == layer)
                 handles[key] = axis.scatter(x[chosen], y[chosen], **style, **dots(len(shown)))
-            axis.set_xlabel(x_title)
-            axis.set_title(f"{panel.title}: {numbers}" if panel.title else numbers)
-            if place % columns == 0:
-                axis.set_ylabel(axis_title(models.target))
+            axis.set(xlabel=x_title, title=f"{title}: {numbers}" if title else numbers)
+        for axis in axes[::columns]:
+            axis.set_ylabel(axis_title(models.target))
         if len(styles) > 1:
-            some = list(handles)[:: math.ceil(len(handles) / len(COLORS))]
+            listed = list(handles)[:: math.ceil(len(handles) / len(COLORS))]
             prefix = f"{short(str(color.name), 20)} = " if color.name else ""
-            legend(figure, {f"{prefix}{key or 'n/a'}": handles[key] for key in some})
+            legend(figure, {f"{prefix}{key or 'n/a'}": handles[key] for key in listed})
             for handle in figure.legends[0].legend_handles:
                 handle.set(sizes=[16], alpha=0.9)
 

@@ -1,4 +1,4 @@
-"""One table as CSV, Markdown and LaTeX. All of them, and the page, round in the same way."""
+"""Format a table as CSV, Markdown and LaTeX, with the same rounding as on the HTML page."""
 
 import re
 import unicodedata
@@ -50,7 +50,7 @@ def _cell(column: Column, row: int) -> Cell:
 
 
 def as_csv(table: Table) -> str:
-    """Each number has a cell of its own here, and a missing one is empty."""
+    """The std, the interval and n get their own columns. A missing number is an empty cell."""
     columns = []
     for column in table.columns:
         if column.digits is None:
@@ -67,7 +67,7 @@ def as_csv(table: Table) -> str:
 
 
 def _markdown(text: str) -> str:
-    # An underscore inside a word, and brackets that are no link, are safe and easier to read bare.
+    # Underscores inside a word, and brackets that form no link, are safe and stay unescaped.
     special = r"[\\`*<>|&$~]|(?<![^\W_])_|_(?![^\W_])|\](?=[(\[:])"
     return re.sub(special, lambda match: "\\" + match[0], " ".join(text.split()))
 
@@ -100,11 +100,11 @@ def _latex_letter(letter: str) -> str:
     if greek := _GREEK.fullmatch(unicodedata.name(letter, "")):
         return f"$\\{greek[1].lower().replace('lamda', 'lambda')}$"
     parts = unicodedata.normalize("NFD", letter)
-    # pdflatex stops at a letter that its default fonts lack, so name those by code point.
-    known = parts[0].isascii() and "\u0328" not in parts and ord(letter) < 0x180
-    return (
-        letter if known and letter.isprintable() or letter in "ßøØæÆłŁ" else f"U+{ord(letter):04X}"
-    )
+    # pdflatex fails on a letter that is not in its default fonts, so write its code point instead.
+    in_font = parts[0].isascii() and "\u0328" not in parts and ord(letter) < 0x180
+    if in_font and letter.isprintable() or letter in "ßøØæÆłŁ":
+        return letter
+    return f"U+{ord(letter):04X}"
 
 
 def _latex(text: str) -> str:
@@ -112,11 +112,11 @@ def _latex(text: str) -> str:
     text = re.sub(r"(?<![\w-])-(?=\d)", "−", text)
     parts = ("".join(map(_latex_letter, part)) for part in re.split("(?<=-)(?=-)", text))
     escaped = "{}".join(parts)
-    return "{}" + escaped if escaped.startswith("[") else escaped  # \\[ would read a length
+    return "{}" + escaped if escaped.startswith("[") else escaped  # LaTeX reads \\[ as a length
 
 
 def as_latex(table: Table) -> str:
-    """A float that needs booktabs. If graphicx is loaded, a wide table shrinks to fit."""
+    """A LaTeX float that needs booktabs. If graphicx is loaded, a wide table shrinks to fit."""
 
     def line(texts: list[str]) -> str:
         return " & ".join(texts) + r" \\"

@@ -16,7 +16,7 @@ from scipy.stats import kendalltau
 from robustgap.analysis import read_table, write_report
 from robustgap.analysis.study_table import Problem, StudyInfo
 from robustgap.config.analysis import AnalysisSettings
-from robustgap.report.blocks import Column, Figure, Section, Table
+from robustgap.report.blocks import Column, Figure, Table
 from robustgap.report.page import write_sections
 
 # One group, or each worker would write its own report.
@@ -24,7 +24,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("report")]
 
 FACTORS = ("model", "method", "steps", "aug", "early_stop")
 ODD = ["my_m&50%", "<b>x</b>", "=1+1", "$x_", "[a]\\|~^#{τ}日"]
-QUICK = AnalysisSettings(bootstrap=100, max_selected=1)
+FAST = AnalysisSettings(bootstrap=100, max_selected=1)
 STUDY = StudyInfo(
     FACTORS, 64, "digits", False, "PGD-10 at 0.1", "best on validation data, and last"
 )
@@ -32,7 +32,7 @@ STUDY = StudyInfo(
 
 @pytest.fixture(scope="module")
 def report(tmp_path_factory, study_table):
-    """One full report, with every figure, awkward names and a study that lacks two runs."""
+    """One full report, with every figure, awkward names and a study with two runs missing."""
     table = study_table().replace({"aug": {"flip": "</script><i>"}})
     rng = np.random.default_rng(1)
     paper = ["log_prod_of_fro", "estimated_sharpness", "pacbayes_flat_pgd", "gap_autoattack"]
@@ -97,7 +97,7 @@ def test_captions_state_n_the_attack_the_checkpoint_rule_and_the_tau_variant(rep
     assert len(results) > 25
     for caption in results:
         assert re.search(r"n = \d+ models", caption)
-        if "training_curves" in caption:  # of every epoch, under the attack that picks the best
+        if "training_curves" in caption:  # these use the attack that selects the best epoch
             assert "PGD-10 at each run's own eps" in caption
         else:
             assert STUDY.attack in caption and STUDY.checkpoint_rule in caption
@@ -212,12 +212,12 @@ def test_the_page_sorts_and_plots_in_a_browser_with_no_network(report):
 @pytest.mark.parametrize("rows", [0, 1, 2, 3, 12])
 def test_a_study_with_few_rows_says_what_cannot_be_done(tmp_path, study_table, no_figures, rows):
     table = study_table()[:rows] if rows else pd.DataFrame()
-    terminal = write_report(table, tmp_path, QUICK, measures=["planted", "later"], study=STUDY)
+    terminal = write_report(table, tmp_path, FAST, measures=["planted", "later"], study=STUDY)
     assert f"{rows} of 64 models" in terminal
     assert ("No measure can be ranked" in terminal) == (rows < 2)
     prose = " ".join(re.findall("<(?:p|td|figcaption)\\b.*?>(.*?)<", page(tmp_path)))
     assert "four seeds" in prose and not re.search(r"\bnan\b", prose)
-    assert ("cannot be said" in prose) == (rows in (2, 3))
+    assert ("uncertainty is unknown" in prose) == (rows in (2, 3))
     assert len(read_table(tmp_path / "table.csv")) == rows
 
 
@@ -225,7 +225,7 @@ def test_a_study_with_few_rows_says_what_cannot_be_done(tmp_path, study_table, n
 @pytest.mark.filterwarnings("error", "ignore::ResourceWarning")
 def test_figures_survive_two_models(tmp_path, study_table):
     table = study_table()[2:4].assign(log_prod_of_fro=np.inf, gap_autoattack=1.0)
-    write_report(table, tmp_path, replace(QUICK, second_target=None), study=STUDY)
+    write_report(table, tmp_path, replace(FAST, second_target=None), study=STUDY)
     assert {"ranking", "scatter"} <= {path.stem for path in tmp_path.glob("figures/*.png")}
 
 
@@ -236,14 +236,14 @@ def test_a_table_csv_with_unusual_factors_gives_the_same_statistics_again(
     table["weight_decay"] = (table.weight_decay == "none") * 5e-4
     table["eps"] = table.pop("model").map({"small": 0.01, "medium": 0.02, "wide": 0.03})
     study = replace(STUDY, factors=("method", "steps", "eps", "weight_decay", "early_stop"))
-    write_report(table, tmp_path / "a", QUICK, study=study)
-    write_report(read_table(tmp_path / "a" / "table.csv"), tmp_path / "b", QUICK)
+    write_report(table, tmp_path / "a", FAST, study=study)
+    write_report(read_table(tmp_path / "a" / "table.csv"), tmp_path / "b", FAST)
     for name in ("table.csv", "correlations.csv"):
         assert (tmp_path / "a" / name).read_bytes() == (tmp_path / "b" / name).read_bytes()
 
     source = tmp_path / "b" / "table.csv"
-    write_report(read_table(source), source.parent, replace(QUICK, where="method == at"))
-    assert len(read_table(source)) == 60  # a filtered report leaves its own input whole
+    write_report(read_table(source), source.parent, replace(FAST, where="method == at"))
+    assert len(read_table(source)) == 60  # a filtered report does not overwrite its input
 
 
 def test_a_new_report_removes_its_own_stale_files_and_no_others(tmp_path):
@@ -251,9 +251,9 @@ def test_a_new_report_removes_its_own_stale_files_and_no_others(tmp_path):
         return Table(name, "", [Column("τ", [-0.001, np.nan], 2)])
 
     figure = Figure("old", "", lambda canvas: canvas.subplots(), (1, 1))
-    write_sections(tmp_path, "", [Section("", [table("old"), figure])])
+    write_sections(tmp_path, "", {"": [table("old"), figure]})
     (tmp_path / "tables" / "mine.csv").write_text("keep")
-    write_sections(tmp_path, "", [Section("", [table("new")])])
+    write_sections(tmp_path, "", {"": [table("new")]})
     left = sorted(path.name for path in tmp_path.glob("*/*"))
     assert left == ["mine.csv", "new.csv", "new.md", "new.tex"]
     assert "| 0.00 |\n| – |" in (tmp_path / "tables" / "new.md").read_text("utf-8")
@@ -262,7 +262,7 @@ def test_a_new_report_removes_its_own_stale_files_and_no_others(tmp_path):
 def test_captions_follow_a_filter_and_a_part_of_the_grid_says_so(tmp_path, study_table, no_figures):
     table = study_table().assign(path_norm=lambda rows: rows.planted)
     study = replace(STUDY, paper_grid=True, expected_models=len(table))
-    write_report(table, tmp_path, replace(QUICK, where="early_stop == off"), study=study)
+    write_report(table, tmp_path, replace(FAST, where="early_stop == off"), study=study)
     page = unescape((tmp_path / "index.html").read_text())
     assert "where early_stop == off. Attack" in page and STUDY.checkpoint_rule not in page
     assert "of its 1,344 settings" in page
@@ -272,5 +272,5 @@ def test_each_flag_of_a_table_is_counted_by_run(tmp_path, study_table, no_figure
     table = study_table()
     first, second = table.run_id.unique()[:2]
     table["flags"] = table.run_id.map({first: "chance zero_gradients", second: "zero_gradients"})
-    terminal = write_report(table, tmp_path, QUICK)
+    terminal = write_report(table, tmp_path, FAST)
     assert "1 at chance level and 2 with zero input gradients" in terminal

@@ -1,1 +1,1 @@
-"""The statistics. Nothing here draws or writes."""
+"""The statistics. Nothing here draws figures or writes files."""

@@ -1,6 +1,7 @@
 """Rank correlations between each measure and the target: total, psi, pi and partial tau."""
 
 from collections.abc import Iterable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -15,15 +16,14 @@ from robustgap.analysis.stats.kendall import column_taus, weighted_tau
 COLUMNS = ["measure", "statistic", "factor", "value", "std", "n", "ci_low", "ci_high"]
 
 
-def tidy(rows: Iterable[dict[str, Any]], *extra: str) -> pd.DataFrame:
-    """Rows of statistics, with NaN for whatever one does not have."""
-    frame = pd.DataFrame([{"factor": "", **row} for row in rows], columns=[*COLUMNS, *extra])
-    floats = dict.fromkeys(["value", "std", "ci_low", "ci_high", *extra], float)
-    return frame.astype(floats | {"n": int})
+def tidy(rows: Iterable[dict[str, Any]]) -> pd.DataFrame:
+    """A frame with the standard columns. A value that a row does not give is NaN."""
+    frame = pd.DataFrame([{"factor": "", **row} for row in rows], columns=COLUMNS)
+    return frame.astype(dict.fromkeys(["value", "std", "ci_low", "ci_high"], float) | {"n": int})
 
 
 def _weights(models: ResultsTable) -> np.ndarray:
-    """Column 0 is the sample itself. The others resample its runs."""
+    """Row weights. Column 0 is the original sample, and each other column resamples its runs."""
     runs = models.runs
     counts = bootstrap.draws(runs.max(initial=-1) + 1, models.settings)
     return np.insert(counts, 0, 1, axis=1)[runs]
@@ -45,12 +45,9 @@ def total(models: ResultsTable) -> pd.DataFrame:
         rows.append({"measure": measure, "statistic": "total", **estimate})
         if not np.isnan(estimate["ci_low"]):
             strengths[measure] = np.abs(taus[1:])
-    result = tidy(rows, "leads")
-    if strengths:
-        strength = pd.DataFrame(strengths)
-        leads = strength.eq(strength.max(axis=1), axis=0).mean()
-        result["leads"] = result["measure"].map(leads)
-    return result
+    strength, result = pd.DataFrame(strengths), tidy(rows)
+    leads = strength.eq(strength.max(axis=1), axis=0).mean()
+    return result.assign(leads=result["measure"].map(leads).astype(float))
 
 
 def partial(models: ResultsTable) -> pd.DataFrame:
@@ -58,20 +55,20 @@ def partial(models: ResultsTable) -> pd.DataFrame:
     control, variant = models.settings.control, models.settings.tau
     if control is None or not models.has(control) or control == models.target:
         raise Unsupported(
-            f"Partial tau needs a column to hold fixed, other than the target, and {control} "
-            "is not one. control= names it."
+            f"Partial tau cannot hold {control} fixed, because it has no values or is the target. "
+            "Set control= to another column."
         )
     models = models.rows(~np.isnan(models[control]))
     weights, runs, y, z = _weights(models), models.runs, models[models.target], models[control]
-    complete = weighted_tau(y, z, weights, variant)
+    yz_all_rows = weighted_tau(y, z, weights, variant)
     rows = []
     for measure in models.measures:
         keep = ~np.isnan(models[measure])
         x, drawn = models[measure][keep], weights[keep]
         xy, xz = (weighted_tau(x, other[keep], drawn, variant) for other in (y, z))
-        yz = complete if keep.all() else weighted_tau(y[keep], z[keep], drawn, variant)
-        spare = (1 - xz**2) * (1 - yz**2)
-        taus = (xy - xz * yz) / np.sqrt(np.where(spare > 1e-12, spare, np.nan))
+        yz = yz_all_rows if keep.all() else weighted_tau(y[keep], z[keep], drawn, variant)
+        unexplained = (1 - xz**2) * (1 - yz**2)
+        taus = (xy - xz * yz) / np.sqrt(np.where(unexplained > 1e-12, unexplained, np.nan))
         row = {"measure": measure, "statistic": "partial", "factor": control}
         rows.append(row | _estimate(taus, runs[keep]))
     return tidy(rows)
@@ -79,23 +76,21 @@ def partial(models: ResultsTable) -> pd.DataFrame:
 
 def require_factors(models: ResultsTable) -> None:
     if not models.factors:
-        raise Unsupported(
-            "This needs the columns that the experiment varied. Name them in 'factors=[a,b]'."
-        )
+        raise Unsupported("This analysis needs the columns that were varied. Set 'factors=[a,b]'.")
 
 
-def codes(levels: pd.DataFrame, keys: Iterable[str]) -> np.ndarray:
-    """A number from 0 for each combination of the keys' levels."""
+def group_ids(levels: pd.DataFrame, keys: Iterable[str]) -> np.ndarray:
+    """Each row's group, numbered from 0. The rows of a group have the same levels of `keys`."""
     keys = list(keys)
     return levels.groupby(keys).ngroup().to_numpy() if keys else np.zeros(len(levels), int)
 
 
 def comparable(models: ResultsTable, factor: str) -> pd.DataFrame:
-    """The levels of the rows that are compared along `factor`, indexed by place in `models`."""
+    """The levels of the rows that are compared along `factor`, indexed by position in `models`."""
     levels = models.levels.reset_index(drop=True)
     if "steps" not in models.factors or factor not in ("method", "steps"):
         return levels
-    # Standard training has no steps: it says nothing about them, and is a rival at each level.
+    # Standard training has no steps. It is left out for `steps`, and joins each level for `method`.
     stepped, stepless = levels[levels["steps"] != ""], levels[levels["steps"] == ""]
     if factor == "steps":
         return stepped
@@ -104,22 +99,20 @@ def comparable(models: ResultsTable, factor: str) -> pd.DataFrame:
 
 
 def _clusters(group: np.ndarray, runs: np.ndarray) -> np.ndarray:
-    """A label for each group, shared by groups that are linked through runs."""
+    """Each group's cluster. Groups that share a run are in the same cluster."""
     groups = group.max(initial=-1) + 1
     size = groups + runs.max(initial=0) + 1
     links = coo_array((np.ones(len(group)), (group, groups + runs)), shape=(size, size))
     return connected_components(links, directed=False)[1][:groups]
 
 
-def _taus(
-    models: ResultsTable, rows: np.ndarray, group: np.ndarray
-) -> Iterable[tuple[str, np.ndarray]]:
+def _group_taus(models: ResultsTable, rows: np.ndarray, group: np.ndarray) -> dict[str, np.ndarray]:
     x, y = models.numbers[list(models.measures)].to_numpy(), models[models.target]
     taus = column_taus(x[rows], y[rows], group, models.settings.tau)
-    return zip(models.measures, taus, strict=True)
+    return dict(zip(models.measures, taus, strict=True))
 
 
-def _spread(taus: np.ndarray) -> dict[str, float]:
+def _summary(taus: np.ndarray) -> dict[str, Any]:
     taus = taus[~np.isnan(taus)]
     return {"value": taus.mean(), "std": taus.std(), "n": len(taus)} if len(taus) else {"n": 0}
 
@@ -130,34 +123,30 @@ def psi(models: ResultsTable) -> pd.DataFrame:
     rows = []
     for factor in models.factors:
         levels = comparable(models, factor)
-        place = levels.index.to_numpy()
-        group = codes(levels, [key for key in (*models.factors, "seed") if key != factor])
-        cluster = _clusters(group, models.runs[place])
-        draws: dict[int, np.ndarray] = {}
-        for measure, taus in _taus(models, place, group):
-            row: dict[str, Any] = {"measure": measure, "statistic": "psi", "factor": factor}
-            row |= _spread(taus)
+        positions = levels.index.to_numpy()
+        group = group_ids(levels, [key for key in (*models.factors, "seed") if key != factor])
+        cluster = _clusters(group, models.runs[positions])
+        draws = cache(lambda clusters: bootstrap.draws(clusters, models.settings).astype(float))
+        for measure, taus in _group_taus(models, positions, group).items():
+            row = {"measure": measure, "statistic": "psi", "factor": factor, **_summary(taus)}
             used = ~np.isnan(taus)
             if used.any():
                 member = np.unique(cluster[used], return_inverse=True)[1]
-                sums, sizes = np.bincount(member, taus[used]), np.bincount(member)
-                n = len(sums)
-                if n not in draws:
-                    draws[n] = bootstrap.draws(n, models.settings).astype(float)
-                # einsum adds in a fixed order; BLAS would vary with the number of threads.
-                top, bottom = (np.einsum("i,ij->j", v, draws[n]) for v in (sums, sizes * 1.0))
-                low, high = bootstrap.score_interval(row["value"], top / bottom, n)
-                row |= {"ci_low": low, "ci_high": high}
+                sums, sizes = np.bincount(member, taus[used]), np.bincount(member).astype(float)
+                # einsum adds in a fixed order. With BLAS, the result depends on the thread count.
+                total, count = (np.einsum("i,ij->j", v, draws(len(sums))) for v in (sums, sizes))
+                interval = bootstrap.score_interval(row["value"], total / count, len(sums))
+                row["ci_low"], row["ci_high"] = interval
             rows.append(row)
     return tidy(rows)
 
 
 def pi(models: ResultsTable) -> pd.DataFrame:
-    """Mean tau within the levels of one factor, all else varying."""
+    """Mean tau within each level of one factor, while all other factors vary."""
     require_factors(models)
     rows = []
     for factor in models.factors:
-        group = codes(models.levels, [factor])
-        for measure, taus in _taus(models, np.arange(len(models)), group):
-            rows.append({"measure": measure, "statistic": "pi", "factor": factor, **_spread(taus)})
+        group = group_ids(models.levels, [factor])
+        for measure, taus in _group_taus(models, np.arange(len(models)), group).items():
+            rows.append({"measure": measure, "statistic": "pi", "factor": factor, **_summary(taus)})
     return tidy(rows)

@@ -7,26 +7,26 @@ import pandas as pd
 from scipy.special import xlogy
 
 from robustgap.analysis.results_table import ResultsTable, Unsupported
-from robustgap.analysis.stats.correlation import codes, require_factors, tidy
+from robustgap.analysis.stats.correlation import group_ids, require_factors, tidy
 from robustgap.analysis.stats.kendall import below, below_both, ranks
 
-_MOST_CELLS = 2000  # memory and time grow with rows times cells
+_MAX_CELLS = 2000  # memory and time grow with rows times cells
 
 
 def cmi(models: ResultsTable) -> pd.DataFrame:
-    """The least I(A; B | U) / H(A | U) over sets of up to two factors; `given` names that set.
+    """The minimum of I(A; B | U) / H(A | U) over sets of up to two factors. `given` names the set.
 
-    Over ordered pairs of models, A says that the first has the larger target, B that it has the
-    larger measure, and U holds both models' levels of the set.
+    For an ordered pair of models, A says whether the first has the larger target, and B whether it
+    has the larger measure. U is the two models' levels of the factors in the set.
     """
     require_factors(models)
     sets = [chosen for size in range(3) for chosen in combinations(models.varied, size)]
-    groups = [codes(models.levels, chosen) for chosen in sets]
+    groups = [group_ids(models.levels, chosen) for chosen in sets]
     edges = np.cumsum([0, *(group.max(initial=-1) + 1 for group in groups)])
-    if edges[-1] > _MOST_CELLS:
+    if edges[-1] > _MAX_CELLS:
         raise Unsupported(
             f"The factors have too many levels to condition on ({edges[-1]:,} combinations). "
-            "Bin the continuous ones."
+            "Group the values of continuous factors into bins."
         )
     # One column for each cell of each set, so that one pass counts the pairs for all of them.
     member = np.zeros((len(models), edges[-1]), np.int32)
@@ -46,18 +46,16 @@ def cmi(models: ResultsTable) -> pd.DataFrame:
             a, b, both = (inside @ counts[:, start:end] for counts in lower)
             entropy = _entropy(pairs, a)
             if entropy > 1e-9 and x.any():
-                rest = _entropy(b, both) + _entropy(pairs - b, a - both)
-                scores[chosen] = max(0.0, 1 - rest / entropy)
-        least = min(scores, key=scores.__getitem__, default=())
-        rows.append(
-            {"measure": measure, "statistic": "cmi", "value": scores.get(least), "n": len(x)}
-        )
-        given.append(", ".join(least))
+                remaining = _entropy(b, both) + _entropy(pairs - b, a - both)
+                scores[chosen] = max(0.0, 1 - remaining / entropy)
+        lowest = min(scores, key=scores.__getitem__, default=())
+        score = scores.get(lowest)
+        rows.append({"measure": measure, "statistic": "cmi", "value": score, "n": len(x)})
+        given.append(", ".join(lowest))
     return tidy(rows).assign(given=given)
 
 
 def _entropy(pairs: np.ndarray, ones: np.ndarray) -> float:
-    """The entropy of a bit given its cell, times the number of pairs."""
-    return float(
-        (xlogy(pairs, pairs) - xlogy(ones, ones) - xlogy(pairs - ones, pairs - ones)).sum()
-    )
+    """The conditional entropy of a binary variable given its cell, times the number of pairs."""
+    zeros = pairs - ones
+    return float((xlogy(pairs, pairs) - xlogy(ones, ones) - xlogy(zeros, zeros)).sum())

@@ -7,7 +7,6 @@ import pandas as pd
 
 from robustgap.analysis.results_table import ResultsTable, Unsupported
 from robustgap.analysis.stats.kendall import column_taus, grouped_tau, ranks, tau
-from robustgap.formatting import plural
 
 MIN_ROWS = 6  # twice the number of coefficients
 _MIN_COVERAGE = 0.9
@@ -17,10 +16,10 @@ _MIN_COVERAGE = 0.9
 class _Line:
     centre: np.ndarray
     slopes: np.ndarray
-    level: float
+    mean: float
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
-        return ((x - self.centre) * self.slopes).sum(axis=1) + self.level
+        return ((x - self.centre) * self.slopes).sum(axis=1) + self.mean
 
 
 def _fit(x: np.ndarray, y: np.ndarray) -> _Line:
@@ -37,12 +36,12 @@ def baseline(models: ResultsTable) -> str | None:
 
 
 def sample(models: ResultsTable) -> ResultsTable:
-    """Regressions use the robust models, as in the paper, or all if there is no baseline."""
+    """The models to fit on: the robust ones as in the paper, or all if there is no baseline."""
     return models.robust() if baseline(models) else models
 
 
 def fits(models: ResultsTable) -> pd.DataFrame:
-    """`target ~ baseline + measure` for each measure. The baseline's own row is it alone."""
+    """Fit `target ~ baseline + measure` for each measure, and also `target ~ baseline`."""
     base, y, variant = baseline(models), models[models.target], models.settings.tau
     rows = []
     for measure in dict.fromkeys([*models.measures, *filter(None, [base])]):
@@ -60,7 +59,7 @@ def fits(models: ResultsTable) -> pd.DataFrame:
                 "r2": 1 - (errors**2).mean() / truth.var(),
                 "slope": line.slopes[0],
                 "baseline_slope": line.slopes[1] if len(names) == 2 else np.nan,
-                "intercept": line.level - line.centre @ line.slopes,
+                "intercept": line.mean - line.centre @ line.slopes,
                 "tau": fitted,
                 "gain": fitted - abs(tau(x[:, 0], truth, variant)),
                 "error_mean": errors.mean(),
@@ -70,44 +69,43 @@ def fits(models: ResultsTable) -> pd.DataFrame:
             }
         rows.append(row)
     if not any("r2" in row for row in rows):
-        among = f" with {models.condition}" if models.condition else ""
         raise Unsupported(
             f"A regression needs {MIN_ROWS} models that differ in a measure and in "
-            f"{models.target}. The table has {plural(len(models), 'model')}{among}."
+            f"{models.target}. The table has {models.describe()}."
         )
     return pd.DataFrame(rows)
 
 
 def assign_folds(runs: np.ndarray, folds: int, seed: int) -> np.ndarray:
-    """Each row's fold. A run's rows share one, or the test fold would hold their twins."""
+    """Each row's fold. The rows of a run are near-duplicates, so they stay in the same fold."""
     runs = ranks(runs)
     return np.random.default_rng(seed).permutation(runs.max() + 1)[runs] % folds
 
 
-def _held_out(x: np.ndarray, y: np.ndarray, fold: np.ndarray) -> np.ndarray:
+def _cross_predict(x: np.ndarray, y: np.ndarray, fold: np.ndarray) -> np.ndarray:
     """Each row's prediction by a line fitted to the other folds."""
     predicted = np.empty_like(y)
-    for held in (fold == k for k in range(fold.max() + 1)):
-        predicted[held] = _fit(x[~held], y[~held])(x[held])
+    for in_fold in (fold == k for k in range(fold.max() + 1)):
+        predicted[in_fold] = _fit(x[~in_fold], y[~in_fold])(x[in_fold])
     return predicted
 
 
-def _forward(x: np.ndarray, y: np.ndarray, fold: np.ndarray, steps: int, variant: str) -> list[int]:
+def _select(x: np.ndarray, y: np.ndarray, fold: np.ndarray, steps: int, variant: str) -> list[int]:
     chosen: list[int] = []
     for _ in range(steps):
-        free = [column for column in range(x.shape[1]) if column not in chosen]
-        predicted = np.stack([_held_out(x[:, [*chosen, column]], y, fold) for column in free], 1)
-        # A fold in which the predictor is constant earns it nothing.
-        merit = np.nansum(column_taus(predicted, y, fold, variant), axis=1)
-        chosen.append(free[merit.argmax()])
+        candidates = [column for column in range(x.shape[1]) if column not in chosen]
+        predicted = [_cross_predict(x[:, [*chosen, column]], y, fold) for column in candidates]
+        # A fold in which the prediction is constant has no tau, and counts as 0.
+        scores = np.nansum(column_taus(np.stack(predicted, 1), y, fold, variant), axis=1)
+        chosen.append(candidates[scores.argmax()])
     return chosen
 
 
 def forward_selection(models: ResultsTable) -> pd.DataFrame:
-    """The best 1, 2, ... measures by cross-validated tau, then all of them.
+    """Select the best 1, 2, ... measures by cross-validated tau. The last row uses all measures.
 
     `tau` is scored on the folds that chose the measures, as in the paper. `nested_tau` repeats
-    the whole selection without each fold and scores on that fold.
+    the selection without each fold and scores on that fold.
     """
     settings = models.settings
     models = models.rows(np.isfinite(models[models.target]))
@@ -116,33 +114,32 @@ def forward_selection(models: ResultsTable) -> pd.DataFrame:
     names = [name for name in names if np.ptp(models[name][finite[name]]) > 0]
     models = models.rows(finite[names].all(axis=1).to_numpy())
     x, y, runs = models.numbers[names].to_numpy(), models[models.target], models.runs
-    least_rows, least_runs = 3 * settings.folds, 2 * settings.folds
-    if len(y) < least_rows or len(set(runs)) < least_runs:
-        among = f" with {models.condition}" if models.condition else ""
+    min_rows, min_runs = 3 * settings.folds, 2 * settings.folds
+    if len(y) < min_rows or len(set(runs)) < min_runs:
         raise Unsupported(
-            f"Forward selection with {settings.folds} folds needs {least_rows} models with "
-            f"complete measures, from {least_runs} training runs. The table has {len(y)}{among}, "
-            f"from {len(set(runs))}."
+            f"Forward selection with {settings.folds} folds needs {min_rows} models with complete "
+            f"measures, from {min_runs} training runs. It can use only {models.describe()}."
         )
     if not names or np.ptp(y) == 0:
         raise Unsupported("Forward selection needs a target and a measure that vary.")
 
     fold = assign_folds(runs, settings.folds, settings.analysis_seed)
     steps = min(settings.max_selected, len(names))
-    chosen = _forward(x, y, fold, steps, settings.tau)
+    chosen = _select(x, y, fold, steps, settings.tau)
     nested = np.empty((steps, len(y)))
-    for held in (fold == k for k in range(settings.folds)):
-        inner = assign_folds(runs[~held], settings.folds, settings.analysis_seed)
-        picked = _forward(x[~held], y[~held], inner, steps, settings.tau)
+    for in_fold in (fold == k for k in range(settings.folds)):
+        inner = assign_folds(runs[~in_fold], settings.folds, settings.analysis_seed)
+        picked = _select(x[~in_fold], y[~in_fold], inner, steps, settings.tau)
         for step in range(steps):
             part = x[:, picked[: step + 1]]
-            nested[step, held] = _fit(part[~held], y[~held])(part[held])
+            nested[step, in_fold] = _fit(part[~in_fold], y[~in_fold])(part[in_fold])
 
-    def row(size: str, columns: list[int], honest: np.ndarray | None) -> dict[str, object]:
-        plain = pd.Series(grouped_tau(_held_out(x[:, columns], y, fold), y, fold, settings.tau))
+    def row(size: str, columns: list[int], nested: np.ndarray | None) -> dict[str, object]:
+        predicted = _cross_predict(x[:, columns], y, fold)
+        plain = pd.Series(grouped_tau(predicted, y, fold, settings.tau))
         if len(columns) + 1 >= len(y) - np.bincount(fold).max():
-            plain *= np.nan  # no more rows than coefficients: any line would fit
-        outer = plain if honest is None else pd.Series(grouped_tau(honest, y, fold, settings.tau))
+            plain *= np.nan  # the training folds have no more rows than coefficients
+        outer = plain if nested is None else pd.Series(grouped_tau(nested, y, fold, settings.tau))
         return {
             "size": size,
             "measures": tuple(names[column] for column in columns),

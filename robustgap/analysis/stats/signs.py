@@ -5,17 +5,18 @@ import pandas as pd
 
 from robustgap.analysis.columns import ERRORS
 from robustgap.analysis.results_table import ResultsTable, Unsupported
-from robustgap.analysis.stats.correlation import codes, comparable, require_factors, tidy
+from robustgap.analysis.stats.correlation import comparable, group_ids, require_factors, tidy
 from robustgap.analysis.stats.kendall import ranks
 from robustgap.formatting import plural
 
 MIN_SAMPLES = 12
-_MIN_SEEDS = 4  # three seeds give nine pairs, short of MIN_SAMPLES
-_MOST_PAIRS = 20_000_000
+_MIN_SEEDS = 4  # three seeds give only nine pairs, fewer than MIN_SAMPLES
+_MAX_PAIRS = 20_000_000
+_STATISTICS = ("sign_error_mean", "sign_error_p90", "sign_error_max")
 
 
 def sign_error(models: ResultsTable) -> pd.DataFrame:
-    """The mean, 90th percentile and maximum over environments; `n` counts those kept."""
+    """The mean, 90th percentile and maximum over environments. `n` counts the environments used."""
     require_factors(models)
     seeds = models.levels["seed"].nunique()
     if seeds < _MIN_SEEDS:
@@ -32,24 +33,21 @@ def sign_error(models: ResultsTable) -> pd.DataFrame:
 
     rows = []
     for measure in models.measures:
-        known, rank = ~np.isnan(models[measure]), ranks(models[measure])
-        w = weight * (known[first] & known[second])
+        present, rank = ~np.isnan(models[measure]), ranks(models[measure])
+        w = weight * (present[first] & present[second])
         loss = (1 - np.sign(rank[first] - rank[second]) * np.sign(change)) / 2
-        total, squares, lost = (np.bincount(environment, part) for part in (w, w**2, w * loss))
+        total, squares, losses = (np.bincount(environment, part) for part in (w, w**2, w * loss))
         kept = (total > 0) & (total**2 >= (MIN_SAMPLES - 1e-9) * squares)
-        errors = lost[kept] / total[kept]
+        errors = losses[kept] / total[kept]
         values = [np.nan] * 3
         if kept.any():
             values = [errors.mean(), np.quantile(errors, 0.9), errors.max()]
-        for name, value in zip(("mean", "p90", "max"), values, strict=True):
-            statistic = f"sign_error_{name}"
-            rows.append(
-                {"measure": measure, "statistic": statistic, "value": value, "n": len(errors)}
-            )
+        for name, value in zip(_STATISTICS, values, strict=True):
+            rows.append({"measure": measure, "statistic": name, "value": value, "n": len(errors)})
     if not any(row["n"] for row in rows):
         raise Unsupported(
-            f"No two configurations differ in {models.target} clearly enough, over enough seeds, "
-            f"to reach the {MIN_SAMPLES} effective samples that robust sign-error needs."
+            f"Robust sign-error needs {MIN_SAMPLES} effective samples, but no two configurations "
+            f"differ clearly enough in {models.target}, over enough seeds."
         )
     return tidy(rows)
 
@@ -57,7 +55,7 @@ def sign_error(models: ResultsTable) -> pd.DataFrame:
 def _as_fraction(models: ResultsTable) -> np.ndarray:
     unit, values = models.settings.target_unit, models[models.target]
     if unit is None and models.target in ERRORS and {"run_id", "test_size"} <= set(models.table):
-        unit = "percent"  # one of our own tables
+        unit = "percent"  # robustgap wrote this table
     if unit is None:
         raise Unsupported(
             "Robust sign-error needs the target's unit and the size of the test set. "
@@ -81,18 +79,20 @@ def _test_sizes(models: ResultsTable) -> np.ndarray:
 
 
 def _pairs(models: ResultsTable) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Every pair of rows that differ in one factor, whatever their seeds, and its environment."""
+    """All pairs of rows that differ in one factor, with any seeds, and each pair's environment."""
     factors = [factor for factor in models.factors if factor != "seed"]
-    configuration = codes(models.levels, factors)
-    found = [np.zeros((0, 2), int)]
+    configuration = group_ids(models.levels, factors)
+    parts = [np.zeros((0, 2), int)]
     for factor in factors:
         levels = comparable(models, factor)
-        group = codes(levels, [other for other in factors if other != factor])
-        if (np.bincount(group) ** 2).sum() > _MOST_PAIRS:
-            raise Unsupported(f"{factor} has too many levels for robust sign-error. Bin it.")
+        group = group_ids(levels, [other for other in factors if other != factor])
+        if (np.bincount(group) ** 2).sum() > _MAX_PAIRS:
+            raise Unsupported(
+                f"{factor} has too many levels for robust sign-error. Bin its values."
+            )
         rows = pd.DataFrame({"group": group, "row": levels.index})
         pairs = rows.merge(rows, on="group")[["row_x", "row_y"]].to_numpy()
-        found.append(pairs[configuration[pairs[:, 0]] < configuration[pairs[:, 1]]])
-    # Two rows without steps meet once at each level of steps; count them once.
-    first, second = np.divmod(np.unique(np.concatenate(found) @ [len(models), 1]), len(models))
+        parts.append(pairs[configuration[pairs[:, 0]] < configuration[pairs[:, 1]]])
+    # Two rows without steps are paired at every level of steps, so remove the duplicates.
+    first, second = np.divmod(np.unique(np.concatenate(parts) @ [len(models), 1]), len(models))
     return first, second, ranks(configuration[first] * len(models) + configuration[second])

@@ -6,17 +6,11 @@ from dataclasses import replace
 from robustgap.analysis.results_table import ResultsTable
 from robustgap.analysis.stats import correlation, signs
 from robustgap.analysis.stats.mutual_information import cmi
+from robustgap.analysis.study_table import format_range
 from robustgap.formatting import join_words
 from robustgap.report import plots
 from robustgap.report.blocks import Block, Column, Table
-from robustgap.report.findings import (
-    Findings,
-    count_column,
-    estimate_column,
-    measure_column,
-    require_values,
-    robust_condition,
-)
+from robustgap.report.findings import Findings, estimate_column, measure_column, require_values
 
 _KINDS = {
     "psi": (correlation.psi, "ψ", "groups of models that differ only in the column's factor"),
@@ -28,11 +22,11 @@ def by_factor(findings: Findings) -> Iterator[Block]:
     models = findings.models
     correlation.require_factors(models)
     yield (
-        "A measure can earn a high total τ by tracking one influential factor. ψ shows whether it "
-        "follows the target when only the column's factor changes; π, whether it still does when "
-        "that factor is held fixed and all others vary."
+        "A measure can get a high total τ just by tracking one influential factor. ψ shows whether "
+        "the measure follows the target when only the column's factor changes. π shows whether it "
+        "follows the target when that factor is held fixed and all others vary."
     )
-    yield from _factor_tables(findings, models, "", fold=())
+    yield from _factor_tables(findings, models, "")
 
 
 def among_robust(findings: Findings) -> Iterator[Block]:
@@ -40,38 +34,37 @@ def among_robust(findings: Findings) -> Iterator[Block]:
     robust = models.robust()
     require_values(findings.total(robust), "τ", robust)
     if len(robust) == len(models):
-        yield f"Every model has {robust_condition(robust)}, so the condition changes nothing."
+        yield f"Every model has {robust.robust_rule}, so the condition changes nothing."
         correlation.require_factors(models)
         for statistic, _, _ in _KINDS.values():
             findings.get(statistic, robust)
         return
     yield (
-        f"{len(robust):,} of the {len(models):,} models have {robust_condition(robust)}. Models "
+        f"{len(robust):,} of the {len(models):,} models have {robust.robust_rule}. Models "
         "that never became robust can create or hide a correlation, so they are left out here."
     )
-    sides = {"all models": models, robust_condition(robust): robust}
+    sides = {"all models": models, robust.robust_rule: robust}
     caption = f"Total τ with {models.target} among all models and among the robust ones"
     yield from _side_by_side(findings, "robust_models", caption, sides)
-    yield from _factor_tables(findings, robust, "_robust", fold=("psi", "pi"))
+    yield from _factor_tables(findings, robust, "_robust")
 
 
 def second_target(findings: Findings) -> Iterator[Block]:
     models, second = findings.models, findings.second()
     require_values(findings.total(second), "τ", second)
-    yield f"A measure that ranks {models.target} need not rank {second.target}."
+    yield f"A measure that predicts {models.target} does not always predict {second.target}."
     caption = f"Total τ with {models.target} and with {second.target}"
     sides = {models.target: models, second.target: second}
     yield from _side_by_side(findings, "two_targets", caption, sides)
-    yield from _factor_tables(findings, second, "_second_target", fold=("psi", "pi"))
+    yield from _factor_tables(findings, second, "_second_target")
 
 
 def second_target_among_robust(findings: Findings) -> Iterator[Block]:
-    rows, settings = findings.rows, findings.rows.settings
-    # Other parts of the report have already said which of the two is lacking.
-    if rows.has(settings.baseline) and findings.has_second:
+    # If the baseline or the second target is missing, an earlier section has already said so.
+    if findings.rows.has(findings.rows.settings.baseline) and findings.has_second:
         robust = findings.second().robust()
         require_values(findings.total(robust), "τ", robust)
-        yield from _factor_tables(findings, robust, "_second_target_robust", ("psi", "pi"))
+        yield from _factor_tables(findings, robust, "_second_target_robust")
 
 
 def _side_by_side(
@@ -86,26 +79,25 @@ def _side_by_side(
     yield plots.taus(name, caption, totals, "total τ")
     columns = [measure_column(findings.total(first))]
     for title, total in totals.items():
-        columns += [estimate_column(title, total), count_column(f"n ({title})", total["n"])]
+        columns += [estimate_column(title, total), Column(f"n ({title})", list(total["n"]), 0)]
     yield Table(name, caption, columns, folded="The same as a table")
 
 
-def _factor_tables(
-    findings: Findings, models: ResultsTable, suffix: str, fold: tuple[str, ...]
-) -> Iterator[Block]:
+def _factor_tables(findings: Findings, models: ResultsTable, suffix: str) -> Iterator[Block]:
+    """The tables of psi and pi. Those with a suffix are secondary, so the page folds them."""
     if not models.factors:
         return
     total = findings.total(models)
     if (single := [f for f in models.factors if f not in models.varied]) and len(models) > 1:
-        who = "the robust models" if models.condition else "the models"
-        yield f"There is no ψ or π for {join_words(single)}, where {who} have only one level."
+        subject = "the robust models" if models.condition else "the models"
+        yield f"There is no ψ or π for {join_words(single)}, because {subject} have only one level."
     for kind, (statistic, symbol, groups) in _KINDS.items():
         frame = findings.get(statistic, models)
         frame = frame[frame["factor"].isin(models.varied)]
         if frame["value"].isna().all():
             yield (
-                f"{symbol} cannot be computed: it is an average over {groups}, and none of those "
-                f"holds two models that differ in a measure and in {models.target}."
+                f"{symbol} cannot be computed. It is an average over {groups}, and none of those "
+                f"contains two models that differ in a measure and in {models.target}."
             )
             continue
         columns = [measure_column(total)]
@@ -115,21 +107,19 @@ def _factor_tables(
             column = Column(factor, value, 2, std, n=n, scale=(0, 1))
             columns.append(replace(column, low=low, high=high) if kind == "psi" else column)
         columns.append(Column("total τ", list(total["value"]), 2, scale=(0, 1)))
-        used = frame.loc[frame["n"] > 0, "n"]
-        span = f"{used.min():,}" + (f" to {used.max():,}" if used.max() > used.min() else "")
-        bold = " Bold: the 95% interval of the mean excludes zero." if kind == "psi" else ""
-        unsure = frame.loc[frame["value"].notna() & frame["ci_low"].isna(), "factor"].unique()
-        if bold and len(unsure):
-            why = "too few independent groups" if models.settings.bootstrap else "bootstrap=0"
-            bold += f" Under {join_words(unsure)}, some or all cells have no interval: {why}."
         caption = (
             f"{symbol} with {models.target}: mean ± standard deviation of τ over {groups} "
-            f"({span} a cell).{bold} A dash: τ is undefined in all of them. "
-            f"{findings.facts(models)}"
+            f"({format_range(frame['n'])} per cell). A dash means that no τ is defined."
         )
-        among = f" among models with {robust_condition(models)}" if models.condition else ""
-        folded = f"{symbol} with {models.target}{among}" if kind in fold else ""
-        yield Table(kind + suffix, caption, columns, folded)
+        if kind == "psi":
+            caption += " In bold cells, the 95% interval of the mean excludes zero."
+            unsure = frame.loc[frame["value"].notna() & frame["ci_low"].isna(), "factor"].unique()
+            if len(unsure):
+                why = "too few independent groups" if models.settings.bootstrap else "bootstrap=0"
+                caption += f" For {join_words(unsure)}, some or all cells have no interval ({why})."
+        among = f" among models with {models.robust_rule}" if models.condition else ""
+        folded = f"{symbol} with {models.target}{among}" if suffix else ""
+        yield Table(kind + suffix, f"{caption} {findings.facts(models)}", columns, folded)
 
 
 def partial(findings: Findings) -> Iterator[Block]:
@@ -138,14 +128,14 @@ def partial(findings: Findings) -> Iterator[Block]:
     require_values(frame, "Partial τ", models)
     yield (
         f"A measure can correlate with {models.target} merely by tracking {control}. Partial τ "
-        "discounts that, though not fully: it can stay well above zero for a measure that is "
-        f"only a noisy copy of {control}. A fall is informative; a remainder is no proof."
+        f"corrects for that only in part: a noisy copy of {control} can keep a value well above "
+        "zero. So a drop from total τ is informative, but what remains proves nothing."
     )
     columns = [
         measure_column(frame),
         estimate_column("total τ", findings.total(models)),
         estimate_column("partial τ", frame),
-        count_column("n", frame["n"]),
+        Column("n", list(frame["n"]), 0),
     ]
     caption = f"Kendall's partial τ with {models.target} given {control}, with 95% intervals."
     yield Table("partial_tau", f"{caption} {findings.facts(models)}", columns)
@@ -161,13 +151,13 @@ def information(findings: Findings) -> Iterator[Block]:
         measure_column(frame),
         Column("score", list(frame["value"]), 3, scale=(0, 1)),
         Column("lowest given", list(given.where(frame["value"].notna(), ""))),
-        count_column("n", frame["n"]),
+        Column("n", list(frame["n"]), 0),
     ]
     caption = (
         "Conditional mutual information (Jiang et al. 2020): the share of the uncertainty about "
-        f"which of two models has the larger {models.target} that the measure removes, at its "
-        "lowest over conditioning on up to two factors. It ignores the direction, and few models "
-        f"bias it upwards. {findings.facts(models, tau=False)}"
+        f"which of two models has the larger {models.target} that the measure removes. The score "
+        "is the lowest value given any set of up to two factors. It ignores the direction of the "
+        f"effect, and is too high when there are few models. {findings.facts(models, tau=False)}"
     )
     yield Table("mutual_information", caption, columns)
 
@@ -181,11 +171,12 @@ def sign_error(findings: Findings) -> Iterator[Block]:
     columns = [measure_column(values)]
     for key, title in titles.items():
         columns.append(Column(title, list(values[f"sign_error_{key}"]), 2, scale=(0.5, 0)))
-    columns.append(count_column("environments", frame.groupby("measure")["n"].max()[values.index]))
+    counts = frame.groupby("measure")["n"].max()[values.index]
+    columns.append(Column("environments", list(counts), 0))
     caption = (
-        "Robust sign-error (Dziugaite et al. 2020) over environments, each a pair of "
-        f"configurations that differ in one factor. 0: the measure always rises with "
-        f"{models.target}; 1: it always falls; 0.5: it says nothing. Environments with fewer than "
+        "Robust sign-error (Dziugaite et al. 2020). An environment is a pair of configurations "
+        f"that differ in one factor. At 0 the measure always rises with {models.target}, at 1 it "
+        "always falls, and at 0.5 it is uninformative. Environments with fewer than "
         f"{signs.MIN_SAMPLES} effective samples are left out. {findings.facts(models, tau=False)}"
     )
     yield Table("sign_error", caption, columns)

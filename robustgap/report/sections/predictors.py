@@ -12,7 +12,7 @@ from robustgap.analysis.stats import regression
 from robustgap.formatting import join_words
 from robustgap.report import plots
 from robustgap.report.blocks import Block, Column, Figure, Table, fixed
-from robustgap.report.findings import Findings, count_column
+from robustgap.report.findings import Findings
 from robustgap.report.plots import COLORS, GREY
 
 
@@ -26,26 +26,22 @@ def _formula(models: ResultsTable) -> str:
     return f"{models.target} on " + (f"{label(base)} and one measure" if base else "one measure")
 
 
-def _names(fits: pd.DataFrame, base: str | None) -> Column:
-    return Column("measure", [label(m) + (" alone" if m == base else "") for m in fits.index])
-
-
 def _r2_table(findings: Findings, models: ResultsTable, name: str, folded: str = "") -> Table:
-    fits = _fits(findings, models)
+    fits, base = _fits(findings, models), regression.baseline(models)
     errors = {"mean error": "error_mean", "Q1": "error_q1", "Q3": "error_q3"}
-    # Two significant digits of the smallest error, since a target may be a small fraction.
+    # Show two significant digits of the smallest error, because a target may be a small fraction.
     digits = int(np.clip(1 - np.floor(np.log10(max(fits["error_mean"].min(), 1e-5))), 2, 6))
     columns = [
-        _names(fits, regression.baseline(models)),
+        Column("measure", [label(m) + (" alone" if m == base else "") for m in fits.index]),
         Column("R²", list(fits["r2"]), 2, scale=(0, 1)),
         *(Column(title, list(fits[key]), digits) for title, key in errors.items()),
-        count_column("n", fits["n"]),
+        Column("n", list(fits["n"]), 0),
     ]
     if fits["infinite"].any():
-        columns.append(count_column("left out as infinite", fits["infinite"]))
+        columns.append(Column("left out as infinite", list(fits["infinite"]), 0))
     caption = (
-        f"Least squares of {_formula(models)}: R², and the mean and quartiles of the absolute "
-        f"error, all on the fitted models. {findings.facts(models, tau=False)}"
+        f"Regression of {_formula(models)}: R², and the mean and quartiles of the absolute error, "
+        f"all on the models used for the fit. {findings.facts(models, tau=False)}"
     )
     return Table(name, caption, columns, folded)
 
@@ -59,8 +55,8 @@ def one_added(findings: Findings) -> Iterator[Block]:
         yield (
             f"Among robust models, {label(base)} alone explains {models.target} with R² = "
             f"{fixed(fits['r2'][base])}. Adding {label(best)} gives the highest R², "
-            f"{fixed(fits['r2'][best])}. Any added measure raises R² a little on the fitted "
-            "models; a nested cross-validated score does not have that bias."
+            f"{fixed(fits['r2'][best])}. Any added measure raises R² a little on the models used "
+            "for the fit. A nested cross-validated score does not have that bias."
         )
     yield _r2_table(findings, models, "regression")
     yield _error_figure(findings, models, fitted)
@@ -76,11 +72,11 @@ def one_added(findings: Findings) -> Iterator[Block]:
         Column("predictor", [equation(measure, fit) for measure, fit in fitted.iterrows()]),
         Column("total τ", list(fitted["tau"]), 2, scale=(0, 1)),
         Column("gain", list(fitted["gain"]), 2),
-        count_column("n", fitted["n"]),
+        Column("n", list(fitted["n"]), 0),
     ]
     caption = (
-        f"The fitted predictors of {models.target}, their total τ on the fitted models, and its "
-        f"gain over the absolute τ of the first measure alone. {findings.facts(models)}"
+        f"The fitted predictors of {models.target}, with their total τ on the models used for the "
+        f"fit. The gain is that τ minus |τ| of the first measure alone. {findings.facts(models)}"
     )
     yield Table("predictors", caption, columns, "The fitted predictors and their τ")
 
@@ -88,10 +84,8 @@ def one_added(findings: Findings) -> Iterator[Block]:
 def _error_figure(findings: Findings, models: ResultsTable, fits: pd.DataFrame) -> Figure:
     base = regression.baseline(models)
     fits = fits.sort_values("error_mean", kind="stable")
-    spans = fits.rename(
-        columns={"error_mean": "value", "error_q1": "ci_low", "error_q3": "ci_high"}
-    )
-    names = list(fits.index[: plots.MOST_ROWS])
+    spans = fits.assign(value=fits["error_mean"], ci_low=fits["error_q1"], ci_high=fits["error_q3"])
+    names = list(fits.index[: plots.MAX_ROWS])
     x_title = f"absolute error in {plots.axis_title(models.target)}"
 
     def draw(figure: Any) -> None:
@@ -108,7 +102,7 @@ def _error_figure(findings: Findings, models: ResultsTable, fits: pd.DataFrame) 
         plots.legend(figure, lines)
 
     caption = (
-        f"Absolute errors of least squares of {_formula(models)}. Left: the mean, on a line from "
+        f"Absolute errors of the regression of {_formula(models)}. Left: the mean, on a line from "
         "the first to the third quartile. Right: the cumulative distribution for the best three. "
         + (f"Grey is {label(base)} alone. " if base and base in fits.index else "")
         + findings.facts(models, tau=False)
@@ -131,16 +125,16 @@ def selected(findings: Findings) -> Iterator[Block]:
     caption = (
         f"Forward selection of a linear predictor of {models.target}: mean ± standard deviation "
         f"of τ over {models.settings.folds} folds of about {rows / models.settings.folds:,.0f} "
-        "models, which keep each run together. The first score uses the folds that chose the "
-        "measures, and so flatters them. The nested score repeats the choice without the fold "
-        "that it is scored on: it is the one to quote. "
+        "models. The models of a run stay in one fold. The first score is too optimistic, because "
+        "its folds also chose the measures. Quote the nested score, for which the selection is "
+        "repeated without the fold that is scored. "
     )
     if unused := [label(measure) for measure in models.measures if measure not in pool]:
-        caption += f"Not candidates, being constant or often missing: {join_words(unused)}. "
+        caption += f"Left out because they are constant or often missing: {join_words(unused)}. "
     if rows < len(models):
         caption += f"Only the {rows:,} models with finite values of every candidate are used. "
     if steps["tau"].isna().any():
-        caption += "A dash: too few models to fit so many measures. "
+        caption += "A dash means that there are too few models to fit so many measures. "
     yield Table("forward_selection", caption + findings.facts(models), columns)
 
 

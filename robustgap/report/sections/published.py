@@ -1,4 +1,4 @@
-"""This report's figures beside those that Kim et al. published."""
+"""Compare this report's results with those that Kim et al. published."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,7 +12,6 @@ from robustgap.analysis.stats import regression
 from robustgap.report import plots
 from robustgap.report.blocks import Block, Column, Figure, Table, fixed
 from robustgap.report.findings import Findings, measure_column
-from robustgap.report.plots import GREY
 
 _TITLES = {
     "tau_gap_robust_models": "τ gap",
@@ -28,15 +27,15 @@ _PANELS = {
 
 
 def _ours(findings: Findings) -> dict[str, pd.DataFrame]:
-    """Whichever of the four published columns these models support."""
+    """Our values for those of the four published columns that these models allow."""
     rows, ours = findings.rows, {}
     same_rule = (rows.settings.baseline, rows.settings.robust_threshold) == ("average_ce_pgd", 1.5)
     if rows.has("test_robust_acc"):
-        ours["tau_test_robust_acc_all_models"] = findings.total(rows.about("test_robust_acc"))
+        ours["tau_test_robust_acc_all_models"] = findings.total(rows.for_target("test_robust_acc"))
     for target in ("gap", "test_robust_acc"):
         if same_rule and rows.has(target):
             with suppress(Unsupported):
-                robust = rows.about(target).robust()
+                robust = rows.for_target(target).robust()
                 if target == "gap":
                     ours["tau_gap_robust_models"] = findings.total(robust)
                 fits = findings.get(regression.fits, robust).set_index("measure")
@@ -51,17 +50,19 @@ def comparison(findings: Findings) -> Iterator[Block]:
     ours = {key: ours[key] for key in _TITLES if key in ours and ours[key]["value"].notna().any()}
     if not ours:
         raise Unsupported(
-            "Nothing here can be set beside Kim et al.'s figures: that needs τ of one of their "
+            "Nothing can be compared with the results of Kim et al. That needs τ of one of their "
             "measures with test_robust_acc, or with gap where average_ce(PGD) ≤ 1.5."
         )
     study = findings.study
-    if not study or not study.paper_grid:
+    if not study:
+        status = (
+            "Nothing in the table shows that it is Kim et al.'s CIFAR-10 grid, so treat it as a "
+            "different experiment."
+        )
+    elif not study.paper_grid:
         status = (
             "This is a different experiment from Kim et al.'s CIFAR-10 grid, so it can neither "
-            "confirm nor refute their figures."
-            if study
-            else "Nothing in the table shows that it is Kim et al.'s CIFAR-10 grid, so take it "
-            "as a different experiment."
+            "confirm nor refute their results."
         )
     elif (cells := len(findings.models.levels.drop_duplicates(list(study.factors)))) < PAPER_MODELS:
         status = f"This is a part of Kim et al.'s grid: {cells:,} of its {PAPER_MODELS:,} settings."
@@ -71,19 +72,19 @@ def comparison(findings: Findings) -> Iterator[Block]:
 
     taus = {key: frame for key, frame in ours.items() if key in _PANELS}
     for key, frame in taus.items():
-        known = frame[frame["value"].notna()]
-        published = theirs.loc[known.index, key]
+        defined = frame[frame["value"].notna()]
+        published = theirs.loc[defined.index, key]
         yield (
-            f"{_PANELS[key]}: the sign agrees for {(known['value'] * published > 0).sum()} of "
-            f"{len(known)} measures, and the mean absolute difference is "
-            f"{fixed((known['value'] - published).abs().mean())}."
+            f"{_PANELS[key]}: the sign agrees for {(defined['value'] * published > 0).sum()} of "
+            f"{len(defined)} measures, and the mean absolute difference is "
+            f"{fixed((defined['value'] - published).abs().mean())}."
         )
 
     def draw(figure: Any) -> None:
         axes = figure.subplots(1, len(taus), sharey=True, squeeze=False)[0]
         for axis, (key, frame) in zip(axes, taus.items(), strict=True):
             paper = theirs[[key]].set_axis(["value"], axis=1).reindex(columns=frame.columns)
-            axis.axvline(0, color=GREY, linewidth=0.6)
+            axis.axvline(0, color=plots.GREY, linewidth=0.6)
             series = {"here, with 95% interval": frame, "Kim et al. (2023)": paper}
             handles = plots.ranges(axis, list(theirs.index), series)
             axis.set(xlim=(-1.03, 1.03), xlabel=_PANELS[key], xticks=[-1, -0.5, 0, 0.5, 1])
@@ -91,7 +92,7 @@ def comparison(findings: Findings) -> Iterator[Block]:
 
     facts = f"{status} Here: {findings.facts(findings.models)}"
     if "tau_gap_robust_models" in ours:
-        facts += f" Robust models here: {len(findings.rows.about('gap').robust()):,}."
+        facts += f" Robust models here: {len(findings.rows.for_target('gap').robust()):,}."
     credit = "Kim et al., Fantastic Robustness Measures (NeurIPS 2023), tables 8, 10, 12 and 15."
     if taus:
         caption = f"Total τ here and as published by {credit} {facts}"
@@ -101,7 +102,7 @@ def comparison(findings: Findings) -> Iterator[Block]:
         columns.append(Column(f"{_TITLES[key]}, here", list(frame["value"]), 2, scale=(0, 1)))
         columns.append(Column(f"{_TITLES[key]}, published", list(theirs[key]), 2, scale=(0, 1)))
     caption = (
-        f"Results here and as published by {credit} Accuracy is test robust accuracy. Its τ is "
-        f"over all models; the rest is over those with average_ce(PGD) ≤ 1.5. {facts}"
+        f"Results here and as published by {credit} Accuracy is test robust accuracy. Its τ uses "
+        f"all models. The other columns use the models with average_ce(PGD) ≤ 1.5. {facts}"
     )
     yield Table("published", caption, columns)

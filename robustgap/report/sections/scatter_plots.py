@@ -1,4 +1,4 @@
-"""Scatter plots: any measure on the page, and the paper's own for print."""
+"""Scatter plots: an interactive one for any measure, and the paper's figures for print."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,7 +12,7 @@ from robustgap.analysis.results_table import ResultsTable, Unsupported
 from robustgap.analysis.stats.kendall import tau
 from robustgap.report import plots
 from robustgap.report.blocks import Block, Explorer, Figure, fixed
-from robustgap.report.findings import Findings, robust_condition
+from robustgap.report.findings import Findings
 from robustgap.report.plots import GREY, Panel, drawable
 
 _NORMS = ("log_prod_of_spec", "log_prod_of_fro")
@@ -33,7 +33,7 @@ def _colors(models: ResultsTable) -> pd.Series | None:
 def _robustness(models: ResultsTable) -> pd.Series:
     inside = models.table.index.isin(models.robust().table.index)
     unknown = np.isnan(models[models.settings.baseline or ""])
-    words = np.select([inside, unknown], [robust_condition(models), "unknown"], "not robust")
+    words = np.select([inside, unknown], [models.robust_rule, "unknown"], "not robust")
     return pd.Series(words, models.table.index)
 
 
@@ -55,14 +55,14 @@ def explorer(findings: Findings) -> Iterator[Block]:
         " ".join([row["run_id"], *(f"{key}={row[key]}" for key in factors if row[key])])
         for row in models.levels.to_dict("records")
     ]
-    caption = "One point a model. Point at one for its run; click a level to hide it."
+    caption = "Each point is a model. Hover over it to see its run. Click a level to hide it."
     yield Explorer(f"{caption} {findings.facts(models, tau=False)}", x, y, colors, names)
 
 
 def strongest(findings: Findings) -> Iterator[Block]:
     models, asked = findings.models, findings.models.settings.scatter
     if asked and models.measures:
-        chosen = [require(name, models.measures, "scatter takes measures") for name in asked]
+        chosen = [require(name, models.measures, "scatter must name measures") for name in asked]
     else:
         chosen = findings.order[:6]
     if panels := [Panel(models, measure) for measure in chosen if drawable(models, measure)]:
@@ -79,8 +79,8 @@ def among_robust(findings: Findings) -> Iterator[Block]:
     chosen = [measure for measure in rise[rise > 0].nlargest(3).index if drawable(robust, measure)]
     if chosen:
         caption = "The measures whose absolute τ rises most when only robust models are kept."
-        panels = [Panel(robust, measure) for measure in chosen]
         caption += f" {findings.facts(robust)}"
+        panels = [Panel(robust, measure) for measure in chosen]
         yield plots.scatter("scatter_robust", caption, panels, _colors(models))
 
 
@@ -130,7 +130,7 @@ def sharpness(findings: Findings) -> Iterator[Block]:
 
 def autoattack(findings: Findings) -> Iterator[Block]:
     models = findings.rows
-    if not models.has("gap") or not drawable(models.about("gap"), "gap_autoattack"):
+    if not models.has("gap") or not drawable(models.for_target("gap"), "gap_autoattack"):
         raise Unsupported("No model has gap_autoattack, so PGD's gap cannot be checked against it.")
     models = models.rows(np.isfinite(models["gap"] + models["gap_autoattack"]))
     x, y = models["gap"], models["gap_autoattack"]
@@ -148,8 +148,8 @@ def autoattack(findings: Findings) -> Iterator[Block]:
     sample = findings.study.samples.get("gap_autoattack") if findings.study else None
     caption = (
         f"The gap under AutoAttack against the gap under PGD: τ = "
-        f"{fixed(tau(x, y, models.settings.tau))}. The line is equality. "
-        + (f"AutoAttack's gap is on {sample} examples. " if sample else "")
+        f"{fixed(tau(x, y, models.settings.tau))}. On the line, both gaps are equal. "
+        + (f"AutoAttack's gap is computed on {sample} examples. " if sample else "")
         + findings.facts(models)
     )
     yield Figure("autoattack", caption, draw, (3.9, 2.9))

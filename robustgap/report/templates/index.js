@@ -90,11 +90,11 @@ function explore(figure) {
     const upright = { transform: "translate(14 200) rotate(-90)", "text-anchor": "middle" };
     add(svg, "text", upright, control("y").value);
     const r = shown.length > 3000 ? 1.8 : shown.length > 300 ? 3 : 4.5;
-    // Rows come sorted by factor. In a crowd, the last level would hide the others.
+    // The rows are sorted by factor. Shuffle many points, or the last level would hide the others.
     if (shown.length > 300) shown.sort((a, b) => ((a * 0.618034) % 1) - ((b * 0.618034) % 1));
     for (const i of shown) {
-      const look = { r, fill: color(levels?.[i] ?? 0), "fill-opacity": 0.7 };
-      const dot = add(svg, "circle", { cx: across.place(x[i]), cy: up.place(y[i]), ...look });
+      const style = { r, fill: color(levels?.[i] ?? 0), "fill-opacity": 0.7 };
+      const dot = add(svg, "circle", { cx: across.place(x[i]), cy: up.place(y[i]), ...style });
       add(dot, "title", {}, `${data.names[i]}\n${x[i]}, ${y[i]}`);
     }
   }
