@@ -36,7 +36,7 @@ SHRINK = {
     r"^(measure|study)": "probe.examples=32 probe.few_examples=4",
     r"^(study|analyze)": "bootstrap=100",
     r"^(study|analyze)(?!.*second_target=)": "second_target=null",
-    r"^study": "steps=1 cluster.workers=1",
+    r"^study": "steps=1 device=cpu cluster.workers=1 baseline=null",
     r"^study(?!.*grid\.seed=)": "seed=0",
     r"^study(?!.*(measures=|study=tian_))": "measures=basic",
     r"^study(?!.*method=).*study=demo": "grid.method=[standard,at]",
