@@ -47,6 +47,8 @@ probe: # how models are measured
   eps: null # the radius of the evaluation attack; null means the run's eps
   steps: 10
   step_size: null
+  restarts: 1 # each example keeps the worst of this many attacks
+  attack: pgd # behind the errors and the gap: pgd, or apgd with the autoattack extra
 
 # Where and how work runs. None of these changes an id.
 out: outputs # the folder for runs, studies and reports

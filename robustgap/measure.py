@@ -4,10 +4,9 @@ robustgap measure dataset=digits method=trades          the run with these setti
 robustgap measure run=1f0c2a9b7e44 early_stop=off       the last checkpoint of a run, by its id
 robustgap measure -m method=at,mart dataset=digits measures=basic
 robustgap measure checkpoint=m.pt model=wrn34_10 dataset=cifar10     a file, or a folder of them
+robustgap measure manifest=models.csv dataset=cifar10                one row per checkpoint
 robustgap measure robustbench=Rice2020Overfitting dataset=cifar10
 """
-
-import re
 
 from robustgap import cli
 from robustgap.config import describe, grid, measure_sources
@@ -16,25 +15,27 @@ from robustgap.config.parsing import parse_runtime
 from robustgap.errors import Refusal
 from robustgap.scheduling import console, preflight
 from robustgap.scheduling.run_status import undamaged_status
-from robustgap.store.files import write_text
 from robustgap.store.run import Run
-from robustgap.store.studies import check_report_name
 
 KEYS = (
-    *("measures", "early_stop", "model", "dataset", "run", "checkpoint", "init", "robustbench"),
-    *("name", "probe", "eps", "norm", "precision"),
+    *("measures", "early_stop", "model", "dataset", "run", "checkpoint", "manifest", "robustbench"),
+    *("entry", "init", "init_entry", "name", "probe", "eps", "norm", "precision"),
     *("out", "data_dir", "device", "threads", "eval_batch_size", "import_paths"),
 )
 
 
 def measure(config: Config) -> None:
-    given = [key for key in ("run", "checkpoint", "robustbench") if config.raw[key]]
+    given = [key for key in ("run", "checkpoint", "manifest", "robustbench") if config.raw[key]]
     if len(given) > 1:
         raise Refusal(f"{' and '.join(given)} each name what to measure. Give one of them.")
-    if config.raw["init"] and given != ["checkpoint"]:
-        raise Refusal("init=FILE goes with checkpoint=FILE only. A run stores its initial weights.")
+    for key in "init", "entry", "init_entry":
+        if config.raw[key] and given not in (["checkpoint"], ["manifest"]):
+            raise Refusal(f"{key}= goes with checkpoint=FILE or manifest=FILE only. Remove it.")
     if given and given != ["run"]:
-        _measure_external(config)
+        models = measure_sources.external_models(config)
+        from robustgap.scheduling.external_batch import measure_models  # imports torch
+
+        measure_models(config, models)
     else:
         _measure_run(config)
 
@@ -65,36 +66,6 @@ def _measure_run(config: Config) -> None:
         computed = measure_task(task, runtime)
     print(console.computed_line(computed))
     print(console.run_summary(run, task), flush=True)
-
-
-def _measure_external(config: Config) -> None:
-    from robustgap.analysis.cells import csv_text
-    from robustgap.measures.external import measure_external  # imports torch
-
-    settings = config.settings
-    runtime, request = parse_runtime(settings), measure_sources.external_models(config)
-    stem = request.checkpoint.stem if request.checkpoint else "-".join(request.robustbench)
-    name = grid.folder_name(settings["name"] or re.sub(r"[^\w.+-]", "_", f"measured-{stem}")[:100])
-    check_report_name(runtime.out, name)
-    rows: list[dict[str, object]] = []
-    errors: list[Exception] = []
-    for result in measure_external(request, runtime):
-        if isinstance(result, Refusal):
-            errors.append(result)
-            continue
-        errors += filter(None, [result.measured.error])
-        rows += filter(None, [result.row(request)])
-        print(console.computed_line(result.measured.computed))
-        print(f"Errors and gap in percent; {request.measuring.attack}:")
-        print(console.value_lines(result.measured.values), flush=True)
-    if rows:
-        table = runtime.out / "reports" / name / "table.csv"
-        columns = list(dict.fromkeys(column for row in rows for column in row))
-        write_text(table, csv_text([columns, *([row.get(c) for c in columns] for row in rows)]))
-        print(f"Table: {table}", flush=True)
-    if errors:
-        bugs = (error for error in errors if not isinstance(error, Refusal))
-        raise next(bugs, Refusal("\n".join(dict.fromkeys(map(str, errors)))))
 
 
 def main() -> None:

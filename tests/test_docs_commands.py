@@ -7,6 +7,7 @@ NOT_RUN gives a reason to leave it out.
 import csv
 import os
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -30,15 +31,15 @@ NOT_RUN = {
 
 # A command gets the overrides of every pattern that it matches. Dry runs and --help get none.
 SHRINK = {
-    r"^(train|study|measure(?!.*checkpoint=))": (
+    r"^(train|study|measure(?!.*(checkpoint|manifest)=))": (
         "epochs=2 keep_epochs=2 dataset.train_size=48 dataset.val_size=16 dataset.test_size=32"
     ),
     r"^(measure|study)": "probe.examples=32 probe.few_examples=4",
     r"^measure": "probe.steps=2",
-    r"^measure.*checkpoint=": "measures=basic",
+    r"^measure.*(checkpoint|manifest)=": "measures=basic",
     r"^(study|analyze)": "bootstrap=100 baseline=null",
     r"^(study|analyze)(?!.*second_target=)": "second_target=null",
-    r"^analyze.*(mini|demo|theirs)": "scatter=[average_ce]",
+    r"^analyze.*(mini|demo|theirs|zoo)": "scatter=[average_ce]",
     r"^study": "steps=1 device=cpu cluster.workers=1",
     r"^study(?!.*grid\.seed=)": "seed=0",
     r"^study(?!.*(measures=|study=tian_))": "measures=basic scatter=[average_ce]",
@@ -169,6 +170,21 @@ def make_checkpoints(path):
         torch.save(weights, path / f"model{index}.pt")
 
 
+def make_zoo(manifest):
+    """The files that the manifest lists."""
+    import torch
+
+    from robustgap import models
+
+    folder = manifest.with_suffix("")
+    folder.mkdir()
+    for name, make in ("a", models.tiny_cnn), ("b", models.tiny_cnn), ("c", models.tiny_resnet):
+        torch.save(make(width=8).state_dict(), folder / f"{name}.pt")
+    mlp = runpy.run_path(str(manifest.with_name("my_parts.py")))["mlp"]
+    entries = {key: mlp(1, (8, 8), 10).state_dict() for key in ("state_dict", "state_dict_ema")}
+    torch.save(entries, folder / "d.pt")
+
+
 def make_mini_table(path):
     """Every 200th model of the real table."""
     header, *rows = (ROOT / "examples/mini-models.csv").read_text().splitlines()
@@ -189,6 +205,7 @@ STAND_INS = {
     "cifar10_10k.npz": make_npz,
     "my_images": make_image_folder,
     "models.csv": make_table,
+    "mine/zoo.csv": make_zoo,
     "checkpoints": make_checkpoints,
     "examples/mini-models.csv": make_mini_table,
     "outputs/reports/demo": make_demo_outputs,

@@ -21,7 +21,7 @@ _SUMMARY = re.compile(
 )
 
 
-def read_table(path: str | Path) -> pd.DataFrame:
+def read_table(path: str | Path, *, footnotes: bool = True) -> pd.DataFrame:
     """Read a table with one row per model. Anything ambiguous in the file raises a `Refusal`."""
     path = Path(path).expanduser()
     try:
@@ -32,9 +32,9 @@ def read_table(path: str | Path) -> pd.DataFrame:
         if content.startswith(b"PAR1"):
             table = _parquet(content)
         elif content.startswith(b"PK\x03\x04"):
-            table = _table(_sheet(content), ",")
+            table = _table(_sheet(content), ",", footnotes)
         else:
-            table = _table(*_delimited(_decode(content)))
+            table = _table(*_delimited(_decode(content)), footnotes)
     except Refusal as error:
         raise Refusal(f"{path}: {error}") from None
     table.attrs["source"] = str(path.resolve())  # so that a report never overwrites its input
@@ -114,12 +114,12 @@ def _delimited(content: str) -> tuple[Rows, str]:
     return split(delimiter), delimiter
 
 
-def _table(rows: Rows, delimiter: str) -> pd.DataFrame:
+def _table(rows: Rows, delimiter: str, footnotes: bool) -> pd.DataFrame:
     rows = [(line, row) for line, row in rows if any(row)]
     start = _header_index(rows)
     header = rows[start][1]
     body = [(line, row) for line, row in rows[start + 1 :] if row != header]
-    if sum(map(bool, header)) > 2:
+    if footnotes and sum(map(bool, header)) > 2:
         while body and _is_footnote(body[-1][1], len(header)):
             body.pop()
     _check_rows(body, header)

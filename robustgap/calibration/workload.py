@@ -38,7 +38,9 @@ def batches_of(recipe: Recipe, images: int, device: torch.device) -> Data:
 
 
 def tiny(attack: Attack) -> Attack:
-    return Attack.of(TINY_EPS, attack.steps, norm=attack.norm)
+    return dataclasses.replace(
+        attack, eps=TINY_EPS, step_size=Attack.of(TINY_EPS, attack.steps).step_size
+    )
 
 
 def precision_of(recipe: Recipe, model: nn.Module, data: Data) -> str:

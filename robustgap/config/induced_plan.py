@@ -32,7 +32,9 @@ def add_induced_runs(grid: Plan, config: Config) -> Plan:
         raise Refusal(
             "This study measures kept epochs, so early_stop cannot be one of its factors."
         )
-    for key in filter(config.given, ("probe.eps", "probe.steps", "probe.step_size")):
+    for key in filter(
+        config.given, ("probe.eps", "probe.steps", "probe.step_size", "probe.attack")
+    ):
         raise Refusal(f"{key} cannot apply: this study evaluates with each run's training attack.")
     settings = config.settings
     parents, others, cells = [], {}, []
@@ -41,7 +43,9 @@ def add_induced_runs(grid: Plan, config: Config) -> Plan:
         if not epochs:
             raise Refusal("Induced data is made at kept epochs. Set them, as in keep_epochs=20.")
         # The gap is measured with the attack that induces the data.
-        measuring = replace(task.measuring, attack=task.recipe.attack or task.measuring.attack)
+        attack = task.recipe.attack or task.measuring.attack
+        attack = replace(attack, restarts=task.measuring.attack.restarts)
+        measuring = replace(task.measuring, attack=attack)
         checkpoints = tuple(map(epoch_checkpoint, epochs))
         parents.append(replace(task, checkpoints=checkpoints, measuring=measuring))
         control = _control(task.recipe, settings)

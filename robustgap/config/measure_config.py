@@ -1,13 +1,16 @@
 """Which measures to compute, and on which examples."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Annotated, Literal
 
 from robustgap.config.component import Component
 from robustgap.config.identity import fingerprint
 from robustgap.config.recipe import Attack
-from robustgap.config.schema import NonNegativeInt, PositiveInt
+from robustgap.config.schema import ANY_CASE, NonNegativeInt, PositiveInt
 
+APGD_STEPS = 100  # as in AutoAttack
+GapAttack = Annotated[Literal["pgd", "apgd"], ANY_CASE]
 ERRORS = "errors"  # the measure that gives the errors and the gap. It is always computed.
 
 
@@ -25,6 +28,15 @@ class MeasureConfig:
     measures: dict[str, Component]
     attack: Attack
     sampling: Sampling = Sampling()
+
+    @property
+    def gap_attack(self) -> str:
+        """The attack behind the errors and the gap, in words."""
+        if ERRORS not in self.measures or self.measures[ERRORS].params.get("attack") != "apgd":
+            return str(self.attack)
+        # APGD chooses its own step sizes.
+        budget = Attack.of(self.attack.eps, APGD_STEPS, norm=self.attack.norm)
+        return f"A{replace(budget, restarts=self.attack.restarts)}"
 
     def key(self, name: str) -> str:
         """The hash of all settings that decide one measure's value, for given weights and data."""

@@ -17,17 +17,21 @@ ALLOWED_WITH_RUN = ("early_stop", "dataset.path", "model", "model._target_")
 
 
 @dataclass(frozen=True)
-class ExternalModels:
-    checkpoint: Path | None  # a file or a folder
-    robustbench: tuple[str, ...]
-    init: Path | None
+class ExternalModel:
+    checkpoint: Path | None
+    robustbench: str | None
     model: Component
     dataset: Dataset
     measuring: MeasureConfig
-    precision: str
+    precision: str = "fp32"
+    entry: str | None = None
+    init: Path | None = None
+    init_entry: str | None = None
+    normalization_given: bool = False  # by the user, and not by the data set's defaults
 
 
-def external_models(config: Config) -> ExternalModels:
+def external_models(config: Config) -> list[ExternalModel]:
+    """One for each RobustBench name, or else one for the checkpoint file or folder."""
     settings = config.settings
     names = settings["robustbench"] or []
     for override in config.overrides_of(RECIPE_KEYS):
@@ -42,15 +46,23 @@ def external_models(config: Config) -> ExternalModels:
     if not config.given("dataset.val_size"):  # assume that it was trained on all training images
         size = dataset.train_size if config.given("dataset.train_size") else None
         dataset = replace(dataset, val_size=0, train_size=size)
-    return ExternalModels(
-        absolute_path(settings["checkpoint"]) if settings["checkpoint"] else None,
-        tuple(map(str, names if isinstance(names, list) else [names])),
-        absolute_path(settings["init"]) if settings["init"] else None,
+    checkpoint, init = (
+        settings[key] and absolute_path(settings[key]) for key in ("checkpoint", "init")
+    )
+    model = ExternalModel(
+        checkpoint,
+        None,
         parsing.parse_model(settings),
         dataset,
         parsing.parse_measure_config(settings, parsing.parse_attack(settings)),
         parse(Precision, settings["precision"], "precision"),
+        settings["entry"],
+        init,
+        settings["init_entry"],
+        config.given("dataset.mean") or config.given("dataset.std"),
     )
+    names = names if isinstance(names, list) else [names]
+    return [replace(model, robustbench=str(name)) for name in names] or [model]
 
 
 def stored_task(config: Config, recipe: Recipe, labels: Labels, has_best: bool) -> Task:

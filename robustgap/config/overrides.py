@@ -11,6 +11,7 @@ from robustgap.errors import Refusal, suggest
 # These take text that Hydra could not parse (spaces, accents, `<=`) or would read as a number.
 TEXT_KEYS = {
     *("out", "data_dir", "dataset.path", "extra_data.path", "table", "checkpoint", "init"),
+    *("manifest", "entry", "init_entry"),
     *("name", "run", "target", "where"),
 }
 TEXT_LISTS = {"factors", "columns"}
@@ -27,6 +28,11 @@ class Override(str):
     def key(self) -> str:
         """In the example, `optimizer.rho`."""
         return self.lstrip("+").partition("=")[0]
+
+    @property
+    def value(self) -> str:
+        """In the example, `0.1`."""
+        return self.partition("=")[2]
 
     @property
     def root(self) -> str:

@@ -11,14 +11,15 @@ from robustgap.config import Attack, Component, Dataset, ExtraData, Recipe, Runt
 from robustgap.config.analysis import ANALYSIS_KEYS, AnalysisSettings
 from robustgap.config.conf_files import group_options, read_conf
 from robustgap.config.identity import content_digest
-from robustgap.config.measure_config import MeasureConfig, Sampling
+from robustgap.config.measure_config import ERRORS, GapAttack, MeasureConfig, Sampling
 from robustgap.config.recipe import USER_FILES, AugmentationConfig, OptimizerConfig, Selection
 from robustgap.config.schema import ANY_CASE, Flag, PositiveInt, Settings, check_group, parse
 from robustgap.errors import Refusal
 
 MEASURE_FILES = ("errors", "kim2023", "dispersion", "autoattack")
 METHODS = group_options("method")
-PROBE_KEYS = (*schema.field_names(Sampling), "eps", "steps", "step_size")
+PROBE_KEYS = (*schema.field_names(Sampling), "eps", "steps", "step_size", "restarts", "attack")
+VARIANTS = {"raw_shortcut": False, "final_bn": True}  # of built-in models, with their defaults
 COUNTS = ("draws", "steps", "points", "batch_size")  # the measures' settings that are integers
 
 Norm = Annotated[Literal["linf", "l2"], ANY_CASE]
@@ -77,7 +78,16 @@ def parse_attack(node: Settings, prefix: str = "") -> Attack:
                 f"{prefix}{key}={size:g} covers the full range of a pixel, because images are in "
                 f"[0, 1]. Did you mean {prefix}{key}={size:g}/255?"
             )
-    return Attack.of(eps, parse(PositiveInt, node["steps"], f"{prefix}steps"), step_size, norm)
+    attack = Attack.of(eps, parse(PositiveInt, node["steps"], f"{prefix}steps"), step_size, norm)
+    restarts = parse(PositiveInt, node.get("restarts", 1), f"{prefix}restarts")
+    return replace(attack, restarts=restarts if restarts > 1 else None)
+
+
+def with_gap_attack(measures: dict[str, Component], name: Any, key: str) -> dict[str, Component]:
+    """The choice is a setting of the errors alone, so that it recomputes no other measure."""
+    if parse(GapAttack, name, key) == "pgd":
+        return measures
+    return measures | {ERRORS: replace(measures[ERRORS], params={"attack": "apgd"})}
 
 
 def parse_component(key: str, node: Any) -> Component:
@@ -94,8 +104,17 @@ def parse_component(key: str, node: Any) -> Component:
 
 def parse_model(settings: Settings) -> Component:
     model = parse_component("model", settings["model"])
-    sizes = _check_params(model, "model", dict.fromkeys(model.params, PositiveInt))
-    return replace(model, params=sizes)
+    if not model.built_in:
+        return model
+    given = {
+        key: value
+        for key, value in model.params.items()
+        if value is not None or key not in VARIANTS
+    }
+    types = {key: Flag if key in VARIANTS else PositiveInt for key in given}
+    params = _check_params(replace(model, params=given), "model", types)
+    # A variant's default is left out, so that stating it changes no id.
+    return replace(model, params={k: v for k, v in params.items() if v is not VARIANTS.get(k)})
 
 
 def parse_dataset(settings: Settings) -> Dataset:
@@ -122,8 +141,9 @@ def parse_measure_config(settings: Settings, trained_with: Attack) -> MeasureCon
         if not re.fullmatch(r"\w[^/\\\0]{0,100}", str(name)):
             raise Refusal(f"A measure cannot be named '{name}'. Use a valid file name.")
     eps = trained_with.eps if node["eps"] is None else node["eps"]
+    measures = {name: _parse_measure(f"measures.{name}", m) for name, m in listed.items() if m}
     return MeasureConfig(
-        {name: _parse_measure(f"measures.{name}", item) for name, item in listed.items() if item},
+        with_gap_attack(measures, node["attack"], "probe.attack"),
         parse_attack(node | {"eps": eps, "norm": trained_with.norm}, "probe."),
         schema.parse_fields(Sampling, node, "probe."),
     )

@@ -40,6 +40,7 @@ class Attack:
     steps: int
     step_size: float
     norm: str = "linf"
+    restarts: int | None = None  # of an evaluation. None means one run, as in training.
 
     @classmethod
     def of(
@@ -53,9 +54,11 @@ class Attack:
     def __str__(self) -> str:
         levels = round(self.eps * 255)
         eps = f"{levels}/255" if 0 < levels < 255 and self.eps == levels / 255 else f"{self.eps:g}"
-        default_step = self == Attack.of(self.eps, self.steps, norm=self.norm)
+        default_step = self.step_size == Attack.of(self.eps, self.steps).step_size
         step = "" if default_step else f", step {self.step_size:.3g}"
-        return f"PGD-{self.steps}, {'L-inf' if self.norm == 'linf' else 'L2'} eps {eps}{step}"
+        norm = "L-inf" if self.norm == "linf" else "L2"
+        restarts = f", {self.restarts} restarts" if self.restarts else ""
+        return f"PGD-{self.steps}, {norm} eps {eps}{step}{restarts}"
 
 
 @dataclass(frozen=True)

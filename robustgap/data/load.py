@@ -15,6 +15,7 @@ from robustgap.data import arrays, cache
 from robustgap.data.arrays import ImageArrays, ImageStream, Streams, describe_shape
 from robustgap.data.datasets import carmon, dataset_info, npz
 from robustgap.data.splits import split_indices, subset
+from robustgap.data.validation import check_pixel_ranges
 from robustgap.errors import Refusal, suggest
 
 if TYPE_CHECKING:
@@ -37,6 +38,8 @@ def load_data(
     source, crop = _open(dataset, data_dir), dataset_info(dataset.name).crop
     rows = split_indices(dataset, source)
     more = _open_extra(dataset, source, extra, data_dir) if extra else None
+    if dataset.name in USER_FILES:
+        check_pixel_ranges(*(x[:: 1 + len(x) // 256] for x in source.x.values()))
     mean, std = _normalization(dataset, source.x["train"], rows.train, crop)
 
     def to_device(source: ImageArrays, part: str, rows: np.ndarray) -> Images:

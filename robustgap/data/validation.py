@@ -107,3 +107,13 @@ def check_classes(train: np.ndarray, test: np.ndarray, name: str) -> None:
         )
     if len(used) < 2:
         raise Refusal(f"{name} has only one class. A classifier needs two or more.")
+
+
+def check_pixel_ranges(train: np.ndarray, test: np.ndarray) -> None:
+    """Refuse samples of two splits of which one was divided by 255 once too often."""
+    low, high = sorted(float(x.max()) / (255 if x.dtype == np.uint8 else 1) for x in (train, test))
+    if min(len(train), len(test)) >= 4 and high > 8 * low:
+        raise Refusal(
+            f"The pixels of one split reach {high:.3g}, but those of the other reach only "
+            f"{low:.3g}. Scale the training and the test images to the same range, [0, 1]."
+        )

@@ -7,11 +7,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from robustgap.config.measure_config import GapAttack
 from robustgap.config.schema import PositiveInt, validated
-from robustgap.errors import Refusal
 from robustgap.measures import numerics
 from robustgap.measures.numerics import Undefined, mean, wrong
 from robustgap.measures.probe import Probe
+from robustgap.measures.strong_attacks import attack_with
 from robustgap.store.values import Value, Values
 
 CLEAN_COLUMNS = "train_error", "test_error", "clean_gap"
@@ -20,11 +21,12 @@ COLUMNS = "train_error", "test_error", *ROBUST_COLUMNS
 AUTOATTACK_COLUMNS = "train_autoattack_error", "test_autoattack_error", "gap_autoattack"
 
 
-def errors(probe: Probe) -> Values:
+@validated
+def errors(probe: Probe, attack: GapAttack = "pgd") -> Values:
     """The clean and robust errors on both splits, the robust test accuracy, and the gap."""
     try:
-        train, train_robust = _errors(probe, "train")
-        test, test_robust = _errors(probe, "test")
+        train, train_robust = _errors(probe, "train", attack)
+        test, test_robust = _errors(probe, "test", attack)
     except Undefined as reason:
         return dict.fromkeys(COLUMNS, Value.absent(str(reason)))
     accuracy = replace(test_robust, value=100 - test_robust.value)
@@ -69,38 +71,40 @@ def _clean_error(probe: Probe, split: str) -> Value:
     return percent(probe.map(lambda x, y: wrong(probe.forward(x), y), getattr(probe, split)))
 
 
-def _errors(probe: Probe, split: str) -> tuple[Value, Value]:
+def _errors(probe: Probe, split: str, attack: str) -> tuple[Value, Value]:
     images, order = getattr(probe, split), probe.order(split)
-    clean, robust = _clean_error(probe, split), []
-    if split == "train":  # reuse the attacked examples of the `_pgd` measures
-        robust.append(wrong(probe.logits(pgd=True), probe.examples().y))
+    clean, predicted, labels = _clean_error(probe, split), [], images.y[order]
+    if split == "train" and attack == "pgd":  # reuse the attacked examples of the `_pgd` measures
+        predicted.append(probe.logits(pgd=True).argmax(1))
         order = order[probe.sampling.examples :]
     for index in probe.split(order):
-        robust.append(wrong(probe.forward(probe.adversarial(split, index)), images.y[index]))
+        if attack == "pgd":
+            x = probe.adversarial(split, index)
+        else:
+            x = attack_with(attack, probe, split, *images.batch(index))
+        predicted.append(probe.forward(x).argmax(1))
+    predictions = torch.cat(predicted)
+    flags = [*probe.flags, *["one_class"] * _rests_on_one_class(predictions, labels)]
+    robust = replace(percent(predictions != labels), flags=tuple(dict.fromkeys(flags)))
     norms = probe.map(lambda x, y: numerics.input_gradient_norms(probe.networks.fast, x, y), images)
-    return clean, numerics.flag_zero_gradients(percent(torch.cat(robust)), norms)
+    return clean, numerics.flag_zero_gradients(robust, norms)
+
+
+def _rests_on_one_class(predictions: Tensor, labels: Tensor) -> bool:
+    """Whether the model is robust on most images of one class, and on almost no others."""
+    predictions, labels = predictions.cpu(), labels.cpu()
+    favourite, correct = predictions.mode().values, predictions == labels
+    inside, outside = correct[labels == favourite], correct[labels != favourite]
+    if min(len(inside), len(outside)) < 2:
+        return False
+    mostly_predicted = 2 * (predictions == favourite).sum() > len(predictions)
+    return bool(mostly_predicted and inside.float().mean() >= 0.5 and outside.float().mean() < 0.05)
 
 
 def _autoattack_error(probe: Probe, split: str, count: int) -> Value:
-    try:
-        from pyautoattack import AutoAttack
-    except ImportError:
-        raise Refusal(
-            "gap_autoattack needs the pyautoattack package: pip install 'robustgap[autoattack]'."
-        ) from None
-    if probe.classes < 10:
-        raise Undefined(f"AutoAttack needs 10 classes or more, and the model has {probe.classes}")
     images = getattr(probe, split).take(probe.order(split)[:count])
     probe.map(lambda x, _: probe.forward(x), images)  # NaN logits must not count as predictions
-    adversary = AutoAttack(
-        probe.model,
-        device=probe.device,
-        eps=probe.attack.eps,
-        norm="Linf" if probe.attack.norm == "linf" else "L2",
-        seed=probe.generator("autoattack", split).initial_seed() % 2**31,
-    )
     x, y = images.batch(slice(None))
-    if probe.attack.eps > 0:
-        x = adversary.run_standard_evaluation(x, y, batch_size=probe.batch_size)[0]
+    x = attack_with("autoattack", probe, split, x, y)
     logits = torch.cat([probe.forward(part) for part in probe.split(x)])
     return percent(wrong(logits, y))

@@ -1,10 +1,10 @@
-"""Measuring models that were trained elsewhere: checkpoint files and RobustBench models."""
+"""Loading models that were trained elsewhere, and passing them to the measuring pipeline."""
 
 import logging
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from functools import cache, partial
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +13,22 @@ from torch import Tensor, nn
 
 from robustgap import devices, models
 from robustgap.config import Component, MeasureConfig, Runtime, fingerprint
-from robustgap.config.measure_sources import ExternalModels
+from robustgap.config.measure_sources import ExternalModel
 from robustgap.data.images import Data, Images
-from robustgap.data.load import load_data
 from robustgap.errors import Refusal
+from robustgap.formatting import join_words
+from robustgap.measures.input_checks import SAME_INIT, SAMPLE, check_inputs, is_same_as_init
 from robustgap.measures.numerics import wrong
 from robustgap.measures.probe import Probe
 from robustgap.measures.runner import Measurements, run_measures
-from robustgap.models import checkpoint_import, zoo
-from robustgap.models.checkpoint_import import Normalization, StateDict
+from robustgap.models import zoo
+from robustgap.models.checkpoint_files import StateDict, weights_digest
+from robustgap.models.checkpoint_matching import (
+    Normalization,
+    has_own_normalization,
+    match_checkpoint,
+)
+from robustgap.models.copies import copy_model
 from robustgap.store.files import read_json, write_json
 from robustgap.store.run import Run
 
@@ -32,91 +39,40 @@ COMMON_RGB_NORMALIZATIONS = [
     ((0.4914, 0.4822, 0.4465), (0.2023, 0.1994, 0.2010)),
     ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
 ]
-COMPARED_IMAGES = 1000
+# Release 0.1 did not check other people's architectures, so their stored values are not reused.
+REVISION = 2
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class ExternalResult:
-    name: str
     weights_digest: str
     measured: Measurements
-    suspect: bool  # whether the accuracy suggests a wrong normalisation
-
-    def row(self, request: ExternalModels) -> dict[str, object] | None:
-        """The model's row in table.csv. It is None if the errors were not computed."""
-        values = self.measured.values
-        if "test_error" not in values:
-            return None
-        flags = dict.fromkeys(flag for value in values.values() for flag in value.flags)
-        return {
-            "run_id": self.weights_digest,
-            "checkpoint": self.name,
-            "dataset": request.dataset.name,
-            "eps": request.measuring.attack.eps,
-            "attack": str(request.measuring.attack),
-            "test_size": values["test_error"].n,
-            "flags": " ".join(["check_normalization"] * self.suspect + list(flags)),
-            **{name: value.value for name, value in values.items()},
-        }
+    flags: list[str]
 
 
-@dataclass(frozen=True)
-class _LoadedModel:
+@dataclass
+class _Loaded:
     net: nn.Module
-    architecture: Component | str
     normalization: Normalization
-    from_source: bool  # whether the normalisation came with the model, and not from the user
+    source: str  # of the normalisation
+    is_guess: bool = False  # whether the normalisation is only the user's word
     init: StateDict | None = None
+    notes: list[str] = field(default_factory=list)
 
 
 def measure_external(
-    request: ExternalModels, runtime: Runtime
-) -> Iterator[ExternalResult | Refusal]:
-    """Yield each model's result when it is ready. A rejected file does not stop the others."""
-    files = checkpoint_import.find_checkpoints(request.checkpoint) if request.checkpoint else {}
-    if request.init and len(files) > 1:
-        files = {n: file for n, file in files.items() if file.resolve() != request.init.resolve()}
-    init = checkpoint_import.read_state_dict(request.init) if request.init else None
-    data = load_data(request.dataset, None, runtime.data_dir, devices.activate(runtime))
-    loaders: dict[str, Callable[[], _LoadedModel]] = {
-        **{name: partial(_from_file, file, init, request, data) for name, file in files.items()},
-        **{name: partial(_from_zoo, name, request, data, runtime) for name in request.robustbench},
-    }
-    for name, loader in loaders.items():
-        try:
-            yield _measure(name, loader(), request, data, runtime)
-        except Refusal as refusal:
-            yield refusal
-
-
-def _from_file(
-    path: Path, init: StateDict | None, request: ExternalModels, data: Data
-) -> _LoadedModel:
-    net = models.build(request.model, data.train.shape, data.classes)
-    state = checkpoint_import.read_state_dict(path)
-    state, stored = checkpoint_import.match_state_dict(state, net, path)
-    net.load_state_dict(state, strict=False)  # `match_state_dict` has checked the names
-    if stored and not {len(part) for part in stored} <= {1, data.train.shape[0]}:
-        raise Refusal(f"The mean and std in {path} do not fit the image channels. Check dataset=.")
-    if init is not None and request.init is not None:
-        matched = checkpoint_import.match_state_dict(init, net, request.init)[0]
-        init = {f"model.{key}": tensor for key, tensor in matched.items()}
-    given = request.dataset.mean or IDENTITY[0], request.dataset.std or IDENTITY[1]
-    return _LoadedModel(net, request.model, stored or given, stored is not None, init)
-
-
-def _from_zoo(name: str, request: ExternalModels, data: Data, runtime: Runtime) -> _LoadedModel:
-    norm, folder = request.measuring.attack.norm, runtime.data_dir / "robustbench"
-    net = zoo.load(name, data.train.shape, data.classes, norm, folder)
-    return _LoadedModel(net, name, IDENTITY, from_source=True)
-
-
-def _measure(
-    name: str, loaded: _LoadedModel, request: ExternalModels, data: Data, runtime: Runtime
+    name: str, model: ExternalModel, data: Data, runtime: Runtime
 ) -> ExternalResult:
-    precision = devices.choose_precision(request.precision, loaded.net, data.train.device)
+    """The values are stored by weights, data and settings, so only missing ones are computed."""
+    if model.robustbench:
+        norm, folder = model.measuring.attack.norm, runtime.data_dir / "robustbench"
+        net = zoo.load(model.robustbench, data.train.shape, data.classes, norm, folder)
+        loaded = _Loaded(net, IDENTITY, "the model's source")
+    else:
+        loaded = _load_file(model, data)
+    precision = devices.choose_precision(model.precision, loaded.net, data.train.device)
 
     @cache
     def probe() -> Probe:
@@ -124,38 +80,89 @@ def _measure(
             models.with_normalization(loaded.net, *loaded.normalization),
             data.train,
             data.test,
-            request.measuring.attack,
-            request.measuring.sampling,
+            model.measuring.attack,
+            model.measuring.sampling,
             init=loaded.init,
             batch_size=runtime.eval_batch_size,
             precision=precision,
         )
 
-    weights = checkpoint_import.weights_digest(loaded.net.state_dict())
-    split = replace(request.dataset, mean=None, std=None)
+    weights = weights_digest(loaded.net.state_dict())
     # Round, so that float32 numbers from a file equal the same numbers typed by a user.
     normalization = [[round(number, 6) for number in part] for part in loaded.normalization]
-    key = fingerprint([loaded.architecture, normalization, split, data.digest, precision])
-    run = Run(runtime.out / "checkpoints" / weights / key)
+    split = replace(model.dataset, mean=None, std=None)
+    key: list[object] = [
+        model.robustbench or model.model,
+        normalization,
+        split,
+        data.digest,
+        precision,
+    ]
+    key += [] if model.model.built_in and not model.robustbench else [REVISION]
+    run = Run(runtime.out / "checkpoints" / weights / fingerprint(key))
     with run.locked():
-        if (checked := read_json(run.folder / "accuracy.json")) is None:
-            checked = _check_accuracy(probe(), loaded, data)
-            write_json(run.folder / "accuracy.json", checked)
-        source = "the model's source" if loaded.from_source else "dataset.mean, dataset.std"
+        if (checked := read_json(run.folder / "checks.json")) is None:
+            checked = _check(probe(), loaded, model.model, data)
+            write_json(run.folder / "checks.json", checked)
         log.info(
             "%s: clean accuracy %.2f%% on %d test images, with %s (from %s)",
-            *(name, checked["accuracy"], len(data.test), _text(loaded.normalization), source),
+            *(
+                name,
+                checked["accuracy"],
+                len(data.test),
+                _text(loaded.normalization),
+                loaded.source,
+            ),
         )
-        if checked["warning"]:
-            log.warning("warning: %s", checked["warning"])
-        folders = _measure_folders(run, request.measuring, loaded.init)
-        measured = run_measures(request.measuring, probe, folders)
-    return ExternalResult(name, weights, measured, bool(checked["warning"]))
+        for note in *loaded.notes, *checked["notes"]:
+            log.warning("  %s", note)
+        measured = run_measures(model.measuring, probe, _folders(run, model.measuring, loaded.init))
+    flags = [*checked["flags"], *(f for value in measured.values.values() for f in value.flags)]
+    return ExternalResult(weights, measured, list(dict.fromkeys(flags)))
 
 
-def _measure_folders(run: Run, config: MeasureConfig, init: StateDict | None) -> dict[str, Path]:
+def _load_file(model: ExternalModel, data: Data) -> _Loaded:
+    assert model.checkpoint is not None
+    net = models.build(model.model, data.train.shape, data.classes)
+    match = match_checkpoint(model.checkpoint, net, model.entry)
+    net.load_state_dict(match.state, strict=False)  # `match_checkpoint` has checked the names
+    given = model.dataset.mean or IDENTITY[0], model.dataset.std or IDENTITY[1]
+    if match.normalization:
+        loaded = _Loaded(
+            net, _fit_channels(match.normalization, data, model.checkpoint), "the file"
+        )
+        if model.normalization_given and _text(given) != _text(loaded.normalization):
+            loaded.notes.append("warning: The file's mean and std are used instead of yours.")
+    elif has_own_normalization(net) and not model.normalization_given:
+        loaded = _Loaded(net, IDENTITY, "the model, which has its own mean and std", is_guess=True)
+    else:
+        loaded = _Loaded(net, given, "dataset.mean, dataset.std", is_guess=True)
+    passed_over = f" Passed over: {join_words(match.passed_over)}." if match.passed_over else ""
+    loaded.notes.insert(0, f"The weights are from the file's entry '{match.entry}'.{passed_over}")
+    if model.init:
+        init = match_checkpoint(model.init, net, model.init_entry, "init_entry").state
+        if is_same_as_init(net, init):
+            loaded.notes.append(f"warning: init is not used, because {SAME_INIT}.")
+        else:
+            loaded.init = {f"model.{key}": tensor for key, tensor in init.items()}
+    return loaded
+
+
+def _fit_channels(normalization: Normalization, data: Data, path: Path) -> Normalization:
+    """A model for grey images may have been saved with three equal values."""
+    channels = data.train.shape[0]
+    mean, std = (p[:1] if len(p) != channels and len(set(p)) == 1 else p for p in normalization)
+    if not {len(mean), len(std)} <= {1, channels} or min(std) <= 0 or max(*mean, *std) > 1:
+        raise Refusal(
+            f"{path} has the {_text(normalization)}, which do not fit images in [0, 1] with "
+            f"{channels} channels. Check dataset=."
+        )
+    return mean, std
+
+
+def _folders(run: Run, config: MeasureConfig, init: StateDict | None) -> dict[str, Path]:
     """Each measure's folder. A new `init` recomputes only the measures that might read it."""
-    init_name = "no-init" if init is None else f"init-{checkpoint_import.weights_digest(init)}"
+    init_name = "no-init" if init is None else f"init-{weights_digest(init)}"
     folders = {}
     for name, measure in config.measures.items():
         reads_init = not measure.built_in or measure.target.endswith(".euclid_init_norm")
@@ -163,37 +170,57 @@ def _measure_folders(run: Run, config: MeasureConfig, init: StateDict | None) ->
     return folders
 
 
-def _check_accuracy(probe: Probe, loaded: _LoadedModel, data: Data) -> dict[str, Any]:
-    """The clean test accuracy, and a warning if it suggests a wrong normalisation."""
+def _check(probe: Probe, loaded: _Loaded, architecture: Component, data: Data) -> dict[str, Any]:
+    """The clean test accuracy, with warnings. Another way to run the weights may do better."""
 
-    def correct(normalization: Normalization, images: Images) -> Tensor:
-        net = probe.model.get_submodule("model")
-        model = models.with_normalization(net, *normalization).to(probe.device)
+    def correct(model: nn.Module, images: Images) -> Tensor:
         return probe.map(lambda x, y: 100.0 * ~wrong(model(x), y), images).double()
 
-    warning = None
+    check_inputs(probe)
     with probe.seeded("first look"), torch.no_grad():
-        accuracy = float(correct(loaded.normalization, data.test).mean())
-        if not loaded.from_source:
-            few = data.test.sample(COMPARED_IMAGES, 0)
-            baseline = correct(loaded.normalization, few)
-            others = [*COMMON_NORMALIZATIONS, (data.mean, data.std)]
-            others += COMMON_RGB_NORMALIZATIONS if few.shape[0] == 3 else []
-            gains = {other: correct(other, few) - baseline for other in others}
-            best = max(gains, key=lambda other: float(gains[other].mean()))
-            gain = float(gains[best].mean())
-            if len(few) > 1 and gain > max(1, 2.5 * float(gains[best].std()) / math.sqrt(len(few))):
-                warning = (
-                    f"with {_text(best)} the accuracy is {gain:.1f} points higher. Set "
-                    "dataset.mean and dataset.std to those that the model was trained with."
-                )
-    if warning is None and accuracy < 125 / probe.classes:
-        warning = "that is about chance. Check the normalisation, the dataset and its class order."
-    return {"accuracy": accuracy, "warning": warning}
+        accuracy, few = float(correct(probe.model, data.test).mean()), data.test.sample(SAMPLE, 0)
+        baseline, best = correct(probe.model, few), dict[str, tuple[float, str]]()
+        for flag, setting, other in _alternatives(probe, loaded, architecture, data):
+            gains = correct(other.to(probe.device).eval(), few) - baseline
+            gain, noise = float(gains.mean()), float(gains.std(correction=0)) / math.sqrt(len(few))
+            if gain > max(1, 2.5 * noise, best.get(flag, (0, ""))[0]):
+                best[flag] = gain, setting
+    for flag, (gain, setting) in best.items():
+        probe.warn(
+            flag,
+            f"With {setting}, the accuracy is {gain:.1f} points higher. Check how the model was "
+            "trained, and give the same settings.",
+        )
+    if loaded.is_guess and "chance" in probe.flags:  # the most common cause
+        probe.flags.append("check_normalization")
+    return {"accuracy": accuracy, "notes": probe.notes, "flags": probe.flags}
+
+
+def _alternatives(
+    probe: Probe, loaded: _Loaded, architecture: Component, data: Data
+) -> Iterator[tuple[str, str, nn.Module]]:
+    """Other models with the same weights, each with its flag and the setting that gives it."""
+    others = [*COMMON_NORMALIZATIONS, (data.mean, data.std)]
+    others += COMMON_RGB_NORMALIZATIONS if data.test.shape[0] == 3 else []
+    for mean, std in dict.fromkeys(others) if loaded.is_guess else ():
+        other = copy_model(probe.model, share=True)
+        other.normalize = models.Normalize(mean, std)
+        setting = f"the normalisation dataset.mean={_list(mean)} dataset.std={_list(std)}"
+        yield "check_normalization", setting, other
+    if architecture.target == "robustgap.models.preact_resnet":
+        raw = not architecture.params.get("raw_shortcut")
+        variant = replace(architecture, params=architecture.params | {"raw_shortcut": raw})
+        net = models.build(variant, data.train.shape, data.classes)
+        net.load_state_dict(loaded.net.state_dict())
+        other = models.with_normalization(net, *loaded.normalization)
+        yield "check_variant", f"model.raw_shortcut={str(raw).lower()}", other
+
+
+def _list(numbers: tuple[float, ...]) -> str:
+    return f"[{','.join(f'{number:.4g}' for number in numbers)}]"
 
 
 def _text(normalization: Normalization) -> str:
     if set(normalization[0]) == {0} and set(normalization[1]) == {1}:
         return "no normalisation"
-    mean, std = (",".join(f"{number:.4g}" for number in part) for part in normalization)
-    return f"mean [{mean}] and std [{std}]"
+    return f"mean {_list(normalization[0])} and std {_list(normalization[1])}"

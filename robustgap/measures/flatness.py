@@ -8,12 +8,10 @@ from fractions import Fraction
 import torch
 from torch import Tensor, nn
 
-from robustgap import attacks
 from robustgap.config.schema import NonNegativeFloat, PositiveFloat, PositiveInt, validated
 from robustgap.data.images import Images
 from robustgap.devices import room
 from robustgap.errors import Refusal
-from robustgap.measures.model_copies import layers
 from robustgap.measures.numerics import Undefined, finite, loss, mean, norm, wrong
 from robustgap.measures.probe import Probe
 from robustgap.models.attack_model import AttackModel, FrozenCopy, make_attack_model
@@ -151,13 +149,13 @@ def _standard_normal(like: list[nn.Parameter], generator: torch.Generator) -> It
 @validated
 def average_flat(probe: Probe, rho: NonNegativeFloat = 0.5, draws: PositiveInt = 10) -> Value:
     """The mean rise of the PGD loss when each weight tensor moves randomly by `rho` of its norm."""
-    model, used = probe.networks.scratch(probe.model)
+    model, used = probe.networks.scratch(probe.networks.plain)
     model.requires_grad_(False)
-    parameters = _layer_parameters(model, used)
-    weights = _layer_parameters(probe.model, probe.networks.used(probe.model))
+    named = probe.networks.weights_and_biases(probe.networks.plain)
+    parameters, weights = [used[name] for name in named], list(named.values())
     index = probe.positions(few=True)
     # Reuse the random starts of the unperturbed attack, so that rho=0 gives 0.
-    batches = [(*probe.train.batch(i), probe.start("train", i)) for i in probe.split(index)]
+    batches = [(*probe.train.batch(i), probe.starts("train", i)) for i in probe.split(index)]
     base = loss(probe.logits(pgd=True), probe.examples().y)[: len(index)]
     fast, rows = make_attack_model(model, probe.networks.x, probe.precision), []
     for draw in range(draws):
@@ -165,10 +163,9 @@ def average_flat(probe: Probe, rho: NonNegativeFloat = 0.5, draws: PositiveInt =
         for parameter, weight, direction in zip(parameters, weights, directions, strict=True):
             parameter.copy_(weight + direction * (rho * norm([weight]) / norm([direction])).float())
         fast.refresh()
-        losses = []
-        for x, y, start in batches:
-            attacked = probe.ascend(x, attacks.cross_entropy(y), probe.attack, start, fast)
-            losses.append(loss(model(attacked), y))
+        losses = [
+            loss(model(probe.worst_case(x, y, starts, model, fast)), y) for x, y, starts in batches
+        ]
         rows.append(torch.cat(losses) - base)
     rises = torch.stack(rows)
     if not rises.isfinite().all():
@@ -177,10 +174,6 @@ def average_flat(probe: Probe, rho: NonNegativeFloat = 0.5, draws: PositiveInt =
     if min(rises.shape) > 1:  # the draws and the examples both add variance
         stderr = math.sqrt(rises.mean(1).var() / draws + rises.mean(0).var() / len(index))
     return Value(float(rises.mean()), stderr, len(index), details={"draws": draws})
-
-
-def _layer_parameters(model: nn.Module, used: dict[str, nn.Parameter]) -> list[nn.Parameter]:
-    return list(nn.ModuleList(layers(model, used.values()).values()).parameters())
 
 
 @validated

@@ -2,48 +2,72 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.conv import _ConvTransposeNd
 
-from robustgap.measures.model_copies import layers, unwrapped_key
+from robustgap.measures.model_copies import unwrapped_key
 from robustgap.measures.numerics import Undefined, norm
 from robustgap.measures.probe import Probe
-from robustgap.models import Normalize, fusion
-from robustgap.store.values import Value
+from robustgap.models import Normalize, copies, tracing
+
+HUGE = 1e100  # an input at which the biases no longer matter
 
 
-def num_params(probe: Probe) -> Value:
-    """The number of weights and biases in the conv and linear layers of the fused model."""
-    fused_layers, flags = _fused_layers(probe)
-    parameters = nn.ModuleList(fused_layers).parameters()  # tied weights count once
-    return Value(float(sum(p.numel() for p in parameters)), flags=flags)
+def num_params(probe: Probe) -> float:
+    """The number of entries in the weight matrices and their biases, in the fused model."""
+    return float(
+        sum(p.numel() for p in probe.networks.weights_and_biases(probe.networks.fused).values())
+    )
 
 
 @torch.no_grad()
 def path_norm(probe: Probe) -> float:
     """The sum of the fused model's logits, with all parameters squared and an all-ones input."""
-    model = fusion.copy_model(probe.networks.fused, share=True).double()
+    model = copies.copy_model(probe.networks.fused, share=True).double()
     for parameter in model.parameters():
         parameter.square_()  # safe, because `double` has copied the parameters
-    started = False
-
-    def undo_normalization(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        # Reset the first layer's input to ones, in case `forward` normalised it. Zeros are padding.
-        nonlocal started
-        first, started = not started, True
-        return ((inputs[0] != 0).double(), *inputs[1:]) if first else inputs
-
-    for module in list(model.modules()):
-        if isinstance(module, Normalize):
-            fusion.replace_module(model, module, nn.Identity())
-        elif isinstance(module, fusion.LAYERS):
-            module.register_forward_pre_hook(undo_normalization)
+    for module in [module for module in model.modules() if isinstance(module, Normalize)]:
+        copies.replace_module(model, module, nn.Identity())
     ones = torch.ones(1, *probe.networks.shape, dtype=torch.float64, device=probe.device)
-    return float(model(ones).sum())
+
+    def summed_logits(size: float) -> float:
+        def reset(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+            # This undoes any normalisation in `forward`. Zeros can only be padding.
+            for hook in hooks:
+                hook.remove()
+            return size * (inputs[0] != 0).double(), *inputs[1:]
+
+        layers = (m for m in model.modules() if isinstance(m, (*tracing.LAYERS, _ConvTransposeNd)))
+        hooks = [layer.register_forward_pre_hook(reset) for layer in layers]
+        return float(model(size * ones).sum())
+
+    with tracing.Watch(_refuse_mixing):
+        value = summed_logits(1)
+    # Sums of path products grow in proportion to the input, unless an activation is bounded.
+    if not probe.built_in and not math.isclose(
+        summed_logits(2 * HUGE), 2 * summed_logits(HUGE), rel_tol=1e-3
+    ):
+        raise Undefined(
+            "the model has a bounded activation such as tanh, or multiplies activations"
+        )
+    if value <= 0:
+        raise Undefined("no path of the model has a positive product")
+    return value
 
 
-def log_prod_of_spec(probe: Probe) -> Value:
+def _refuse_mixing(name: str, arguments: list[Tensor], _: Any) -> None:
+    """Attention and normalisation by the activations' own statistics have no fixed paths."""
+    attention = "attention" in name or "transformer" in name
+    if attention or (name == "softmax" and arguments[0].squeeze().dim() > 1):
+        raise Undefined("the model has attention, so its logits are not sums over paths")
+    if name in ("layer_norm", "group_norm", "instance_norm", "rms_norm", "normalize"):
+        raise Undefined(f"the model calls {name}, so its logits are not sums over paths")
+
+
+def log_prod_of_spec(probe: Probe) -> float:
     """The sum of log(spectral norm^2) over the weight matrices of the fused model."""
 
     def largest_squared_singular_value(matrix: Tensor) -> Tensor:
@@ -54,35 +78,38 @@ def log_prod_of_spec(probe: Probe) -> Value:
     return _log_product(probe, largest_squared_singular_value)
 
 
-def log_prod_of_fro(probe: Probe) -> Value:
+def log_prod_of_fro(probe: Probe) -> float:
     """The sum of log(Frobenius norm^2) over the weight matrices of the fused model."""
     return _log_product(probe, lambda matrix: matrix.square().sum())
 
 
 def euclid_init_norm(probe: Probe) -> float:
-    """The L2 distance from the initial weights, averaged over the conv and linear layers."""
+    """The L2 distance from the initial weights, averaged over the weight matrices."""
     if probe.init is None:
-        raise Undefined("no initial weights were given")
-    init, used, distances = probe.init, probe.networks.used(probe.model), []
-    for name, layer in layers(probe.model, used.values()).items():
-        key = unwrapped_key(f"{name}.weight".lstrip("."))
-        if key not in init or init[key].shape != layer.weight.shape:
-            raise Undefined(f"the initial weights have no '{key}' of {tuple(layer.weight.shape)}")
-        weight = layer.weight.detach().double()
-        distances.append(float(norm([weight - init[key].detach().to(weight)])))
+        raise Undefined(probe.no_init_reason)
+    init, distances = _computed_weights(probe.model, probe.init) | probe.init, []
+    for name, weight in probe.networks.matrices(probe.networks.plain).items():
+        key = unwrapped_key(name)
+        if key not in init or init[key].shape != weight.shape:
+            raise Undefined(f"the initial weights have no '{key}' of {tuple(weight.shape)}")
+        distances.append(float(norm([weight.detach().double() - init[key].detach().double()])))
     return math.fsum(distances) / len(distances)
 
 
-def _log_product(probe: Probe, factor: Callable[[Tensor], Tensor]) -> Value:
-    fused_layers, flags = _fused_layers(probe)
-    logs = [factor(layer.weight.detach().flatten(1).double()).log() for layer in fused_layers]
-    return Value(float(torch.stack(logs).sum()), flags=flags)
+def _computed_weights(model: nn.Module, init: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The weights that weight norm or pruning would compute from the initial state."""
+    if tracing.with_stored_weights(model) is model or not init.keys() >= model.state_dict().keys():
+        return {}
+    initial = copies.copy_model(model)
+    initial.load_state_dict(init, strict=False)
+    return tracing.with_stored_weights(initial).state_dict()
 
 
-def _fused_layers(probe: Probe) -> tuple[list[fusion.Layer], tuple[str, ...]]:
-    """The conv and linear layers in use, and a flag if other layers have weight matrices too."""
-    used = probe.networks.used(probe.networks.fused).values()
-    fused_layers = list(layers(probe.networks.fused, used).values())
-    counted = {id(layer.weight) for layer in fused_layers}
-    others = any(p.squeeze().dim() > 1 and id(p) not in counted for p in used)
-    return fused_layers, ("other_layers",) if others else ()
+def _log_product(probe: Probe, factor: Callable[[Tensor], Tensor]) -> float:
+    fused, logs = probe.networks.fused, []
+    for name, weight in probe.networks.matrices(fused).items():
+        # A transposed convolution has its outputs on the second axis.
+        is_transposed = isinstance(fused.get_submodule(name.rpartition(".")[0]), _ConvTransposeNd)
+        matrix = weight.detach().transpose(0, int(is_transposed)).flatten(1)
+        logs.append(factor(matrix.double()).log())
+    return float(torch.stack(logs).sum())

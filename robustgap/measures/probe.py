@@ -1,5 +1,6 @@
 """The argument of every measure: the model, the examples, and a cache of shared results."""
 
+import math
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -14,7 +15,8 @@ from robustgap.data.splits import shuffled
 from robustgap.devices import cudnn_benchmark, exact_float32
 from robustgap.errors import Refusal
 from robustgap.measures.model_copies import ModelCopies, unwrapped_key
-from robustgap.measures.numerics import finite
+from robustgap.measures.numerics import finite, loss, wrong
+from robustgap.models.logits_adapter import LARGE_IMAGE
 
 T = TypeVar("T")
 Draw = Callable[[Tensor, torch.Generator], Tensor]  # random numbers for a batch of one image
@@ -37,11 +39,14 @@ class Probe:
         training_attack: Attack | None = None,
         batch_size: int = 256,
         precision: str = "fp32",
+        built_in: bool = False,
     ) -> None:
+        """A `built_in` architecture is known to give proper logits, so it is not checked."""
+        self.built_in = built_in
         self.train, self.test, self.device = train, test, train.device
         self.attack, self.training_attack = attack, training_attack
         self.sampling, self.batch_size, self.precision = sampling, batch_size, precision
-        self.init = None
+        self.init, self.no_init_reason = None, "no initial weights were given"
         if init is not None:
             self.init = {
                 unwrapped_key(key): tensor.to(self.device)
@@ -49,15 +54,30 @@ class Probe:
                 if isinstance(tensor, Tensor)
             }
         self._cache: dict[Hashable, Any] = {}
+        label = max(int(train.y.max()), int(test.y.max()))
         with self.seeded("setup"):
-            x = train.batch(slice(0, min(batch_size, CHECKED_IMAGES)))[0]
-            self.networks = ModelCopies(model, x, precision)
+            count = 2 if math.prod(train.shape) > LARGE_IMAGE else CHECKED_IMAGES
+            x = train.batch(slice(0, min(batch_size, count)))[0]
+            self.networks = ModelCopies(model, x, precision, None if built_in else label + 1)
         self.model, self.classes = self.networks.model, self.networks.classes
-        if (label := max(int(train.y.max()), int(test.y.max()))) >= self.classes:
+        self.notes, self.flags = list(self.networks.notes), list[str]()
+        if label >= self.classes:
             raise Refusal(
                 f"The data has the label {label}, but the model has only {self.classes} logits. "
                 "Use the dataset that it was trained on."
             )
+        if label + 1 < self.classes and not built_in:
+            self.warn(
+                "extra_logits",
+                f"The model has {self.classes:,} logits, but the data has only {label + 1:,} "
+                "classes. All logits count in the errors and the measures. If the others are not "
+                "classes of this data, remove them from the model's last layer.",
+            )
+
+    def warn(self, flag: str, text: str) -> None:
+        """The caller of the measures shows the notes, and the errors carry the flags."""
+        self.notes.append(f"warning: {text}")
+        self.flags.append(flag)
 
     def examples(self, pgd: bool = False, few: bool = False) -> Images:
         """The seeded training subset, attacked if `pgd`. With `few`, only its first images."""
@@ -120,16 +140,41 @@ class Probe:
         rows = [draw(blank, generator.manual_seed(seed + position)) for position in index.tolist()]
         return torch.cat(rows).to(self.device)
 
-    def start(self, split: str, index: Tensor) -> Tensor:
-        """The evaluation attack's random start for these examples."""
-        return self.noise(
+    def restarts(self, draw: Draw, index: Tensor, *purpose: object) -> list[Tensor]:
+        """A random start for each restart. The first ones are the same for any number of them."""
+        extra = [(), *((number,) for number in range(1, self.attack.restarts or 1))]
+        return [self.noise(draw, index, *purpose, *number) for number in extra]
+
+    def starts(self, split: str, index: Tensor) -> list[Tensor]:
+        """The evaluation attack's random starts for these examples."""
+        return self.restarts(
             lambda x, g: attacks.uniform_start(x, self.attack, g), index, split, "pgd"
         )
 
     def adversarial(self, split: str, index: Tensor) -> Tensor:
         """One batch of "train" or "test" after the evaluation attack."""
         x, y = getattr(self, split).batch(index)
-        return self.ascend(x, attacks.cross_entropy(y), self.attack, self.start(split, index))
+        return self.worst_case(x, y, self.starts(split, index), self.networks.model)
+
+    def worst_case(
+        self,
+        x: Tensor,
+        y: Tensor,
+        starts: list[Tensor],
+        judge: nn.Module,
+        network: attacks.Network | None = None,
+    ) -> Tensor:
+        """Each example's worst result of PGD: a misclassified one first, then the highest loss."""
+        results = (
+            self.ascend(x, attacks.cross_entropy(y), self.attack, s, network) for s in starts
+        )
+        worst = next(results)
+        for other in results:
+            old, new = judge(worst), judge(other)
+            same_verdict = wrong(new, y) == wrong(old, y)
+            is_worse = torch.where(same_verdict, loss(new, y) > loss(old, y), wrong(new, y))
+            worst = torch.where(is_worse.view(-1, 1, 1, 1), other, worst)
+        return worst
 
     def ascend(
         self,

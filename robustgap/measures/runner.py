@@ -14,11 +14,11 @@ from pathlib import Path
 
 from torch import Tensor
 
-from robustgap.config import Component, MeasureConfig
+from robustgap.config import ERRORS, Component, MeasureConfig
 from robustgap.errors import Refusal, one_line
 from robustgap.measures.numerics import ZERO_SHARE, Undefined, mean
 from robustgap.measures.probe import Probe
-from robustgap.models.fusion import copy_model
+from robustgap.models.copies import copy_model
 from robustgap.store import values as stored
 from robustgap.store.values import Value, Values
 
@@ -95,6 +95,11 @@ def compute(
                 "The input gradient is exactly 0 on %.3g%% of the examples. PGD cannot move "
                 "them, so the model may look more robust than it is. Check with AutoAttack.",
                 100 * share,
+            )
+        if name == ERRORS and any("one_class" in value.flags for value in values.values()):
+            log.warning(
+                "Under attack the model mostly predicts one class, and almost all of its robust "
+                "accuracy comes from that class."
             )
         yield name, values
 

@@ -1,6 +1,6 @@
 """How far the logits move inside the attack's ball: equations 16 and 17 of Kim et al."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Annotated, Literal
 
 import torch
@@ -14,11 +14,12 @@ from robustgap.measures.probe import Probe
 
 def kl_divergence(probe: Probe) -> Tensor:
     """For each example, the largest KL(p(x) || p(x')) that PGD finds in the attack's ball."""
-    values = []
-    for x, clean, start in _batches(probe, "kl_divergence"):
+
+    def divergences(x: Tensor, clean: Tensor, start: Tensor) -> Tensor:
         moved = probe.ascend(x, attacks.divergence_from(clean), probe.attack, start)
-        values.append(attacks.kl(clean.double(), probe.forward(moved).double()))
-    return torch.cat(values)
+        return attacks.kl(clean.double(), probe.forward(moved).double())
+
+    return _largest(probe, "kl_divergence", divergences)
 
 
 @validated
@@ -37,15 +38,22 @@ def local_lip(
 
         point = probe.ascend(x, lambda moved: moved.abs().sum(1), probe.attack, start, change)
         numerator = (probe.forward(point).double() - clean).abs().sum(1)
-        return (numerator / distance(point))[distance(point) > 0]
+        return torch.where(distance(point) > 0, numerator / distance(point), -1)
 
-    values = torch.cat([ratios(*batch) for batch in _batches(probe, "local_lip")])
+    values = _largest(probe, "local_lip", ratios)
+    values = values[values >= 0]
     if not len(values):
         raise Undefined("the attack moved no image")
     return values
 
 
-def _batches(probe: Probe, name: str) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Images, logits and small random starts, because at x itself PGD has no gradient to follow."""
+def _largest(probe: Probe, name: str, attack: Callable[[Tensor, Tensor, Tensor], Tensor]) -> Tensor:
+    """Each example's largest `attack(x, logits, start)` over the restarts.
+
+    The starts are small and random, because at x itself PGD has no gradient to follow.
+    """
+    values = []
     for index, clean in zip(*map(probe.split, (probe.positions(), probe.logits())), strict=True):
-        yield probe.train.batch(index)[0], clean, probe.noise(attacks.gaussian_start, index, name)
+        x, starts = probe.train.batch(index)[0], probe.restarts(attacks.gaussian_start, index, name)
+        values.append(torch.stack([attack(x, clean, start) for start in starts]).amax(0))
+    return torch.cat(values)

@@ -10,8 +10,9 @@ from robustgap.attacks import evaluating, pgd
 from robustgap.config import Attack
 from robustgap.devices import autocast, exact_float32
 from robustgap.models.builder import Normalize
+from robustgap.models.copies import copy_all, copy_model
 from robustgap.models.fast_convs import FastConv, fast_form
-from robustgap.models.fusion import copy_all, copy_model, fold_into, fold_pairs, same_logits
+from robustgap.models.fusion import fold_into, fold_pairs, same_logits
 from robustgap.models.memory_format import allows_channels_last, set_memory_format
 
 
@@ -27,7 +28,7 @@ class FrozenCopy:
         self.net = copy_model(model, share=True).eval().requires_grad_(False)
         self.net.zero_grad()
         self.pairs = []
-        for layer_name, norm_name in fold_pairs(model):
+        for layer_name, norm_name in fold_pairs(self.net, example):
             layer = self.net.get_submodule(layer_name)
             assert isinstance(layer.weight, Tensor)
             layer.weight = nn.Parameter(layer.weight.clone(), False)

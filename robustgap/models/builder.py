@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from robustgap.config import Component
-from robustgap.errors import Refusal
+from robustgap.errors import Refusal, one_line
 
 
 class Normalize(nn.Module):
@@ -33,7 +33,15 @@ def build(model: Component, shape: Sequence[int], classes: int) -> nn.Module:
     factory = model.load()
     from_data = {"channels": shape[0], "size": tuple(shape[1:]), "classes": classes}
     wanted = inspect.signature(factory).parameters.keys() - model.params.keys()
-    net = factory(**{name: value for name, value in from_data.items() if name in wanted})
+    try:
+        net = factory(**{name: value for name, value in from_data.items() if name in wanted})
+    except Refusal:
+        raise
+    except Exception as error:  # anyone's code can raise anything
+        raise Refusal(
+            f"{model.target} failed to make the model ({one_line(error)}). Check the function, and "
+            "give its arguments as +model.NAME=VALUE."
+        ) from error
     if not isinstance(net, nn.Module):
         raise Refusal(f"{model.target} must return an nn.Module, not a {type(net).__name__}.")
     return net

@@ -33,8 +33,16 @@ class BasicBlock(nn.Module):
 class PreActBlock(nn.Module):
     """Two 3x3 convs. A bottleneck has 1x1, 3x3 and 1x1 convs at a quarter of the width."""
 
-    def __init__(self, inputs: int, outputs: int, stride: int, bottleneck: bool = False) -> None:
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        stride: int,
+        bottleneck: bool = False,
+        raw_shortcut: bool = False,
+    ) -> None:
         super().__init__()
+        self.raw_shortcut = raw_shortcut
         inner = outputs // 4 if bottleneck else outputs
         self.bn1 = nn.BatchNorm2d(inputs)
         self.conv1 = conv(inputs, inner, 1) if bottleneck else conv(inputs, inner, stride=stride)
@@ -50,11 +58,22 @@ class PreActBlock(nn.Module):
         out = self.conv2(relu(self.bn2(self.conv1(active))))
         if self.conv3 is not None and self.bn3 is not None:
             out = self.conv3(relu(self.bn3(out)))
-        return out + (x if self.shortcut is None else self.shortcut(active))
+        if self.shortcut is None:
+            return out + x
+        return out + self.shortcut(x if self.raw_shortcut else active)
 
 
 class ResNet(nn.Module):
-    def __init__(self, depth: int, width: int, channels: int, classes: int, preact: bool) -> None:
+    def __init__(
+        self,
+        depth: int,
+        width: int,
+        channels: int,
+        classes: int,
+        preact: bool,
+        raw_shortcut: bool = False,
+        final_bn: bool = True,
+    ) -> None:
         super().__init__()
         self.conv1 = conv(channels, width)
         self.bn1 = None if preact else nn.BatchNorm2d(width)
@@ -63,11 +82,13 @@ class ResNet(nn.Module):
             outputs, blocks = width * 2**stage * (4 if bottleneck else 1), nn.Sequential()
             for index in range(count):
                 shape = inputs, outputs, 2 if stage > 0 and index == 0 else 1
-                blocks.append(PreActBlock(*shape, bottleneck) if preact else BasicBlock(*shape))
+                blocks.append(
+                    PreActBlock(*shape, bottleneck, raw_shortcut) if preact else BasicBlock(*shape)
+                )
                 inputs = outputs
             stages.append(blocks)
         self.layer1, self.layer2, self.layer3, self.layer4 = stages
-        self.bn = nn.BatchNorm2d(inputs) if preact else None
+        self.bn = nn.BatchNorm2d(inputs) if preact and final_bn else None
         self.linear = nn.Linear(inputs, classes)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -87,11 +108,21 @@ def resnet(depth: int = 18, width: int = 64, channels: int = 3, classes: int = 1
 
 
 def preact_resnet(
-    depth: int = 18, width: int = 64, channels: int = 3, classes: int = 10
+    depth: int = 18,
+    width: int = 64,
+    channels: int = 3,
+    classes: int = 10,
+    raw_shortcut: bool = False,
+    final_bn: bool = True,
 ) -> nn.Module:
+    """Two variants are common in public code.
+
+    With `raw_shortcut`, a shortcut's convolution takes the block's input from before the batch norm
+    and the ReLU. Without `final_bn`, the last block is pooled with no batch norm and no ReLU.
+    """
     if depth not in BLOCKS:
         raise Refusal(f"model.depth={depth} is not valid for a PreAct ResNet. Give 18, 34 or 50.")
-    return ResNet(depth, width, channels, classes, preact=True)
+    return ResNet(depth, width, channels, classes, True, raw_shortcut, final_bn)
 
 
 class WideBlock(nn.Module):

@@ -11,19 +11,34 @@ import torch
 
 
 class Placeholder:
-    """Replaces any class or function that the file names, and the result of calling it."""
+    """Replaces any class or function that the file names, and the result of calling it.
+
+    It keeps the object's attributes and items as plain data, so that their tensors can be read.
+    """
 
     def __init__(self, *_: object, **__: object) -> None:
         pass
 
     def __call__(self, *_: object) -> "Placeholder":
-        return self
+        return Placeholder()
+
+    def __setstate__(self, state: object) -> None:
+        vars(self)["state"] = state
+
+    def __setitem__(self, key: object, value: object) -> None:
+        vars(self).setdefault("items", {})[key] = value
 
     def _ignore(*_: object) -> None:
         pass
 
-    # Everything that an unpickler may do to an object.
-    __setstate__ = __setitem__ = append = extend = add = _ignore
+    append = extend = add = _ignore  # the rest of what an unpickler may do to an object
+
+    def contents(self) -> dict[object, object]:
+        """The items of a dict-like object, or the weights and the children of a pickled module."""
+        state = vars(self).get("state")
+        state = state if isinstance(state, dict) else {}
+        groups = [vars(self).get("items"), *map(state.get, ("_parameters", "_buffers", "_modules"))]
+        return {key: value for g in groups if isinstance(g, dict) for key, value in g.items()}
 
 
 class _Unpickler(pickle.Unpickler):

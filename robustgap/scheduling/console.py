@@ -70,7 +70,7 @@ def run_summary(run: Run, task: Task) -> str:
     for checkpoint in task.checkpoints:
         lines.append(
             f"Checkpoint {checkpoint} (epoch {result.epoch_of(checkpoint)}); "
-            f"errors and gap in percent; {task.measuring.attack}:"
+            f"errors and gap in percent; {task.measuring.gap_attack}:"
         )
         lines.append(value_lines(values.load_all(run.measures(checkpoint), task.measuring)))
     return "\n".join(lines)

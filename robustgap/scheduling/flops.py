@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from robustgap.config import Component, MeasureConfig, Recipe
+from robustgap.config.measure_config import APGD_STEPS
 from robustgap.config.recipe import TEST_SELECTION_SIZE
 from robustgap.data.datasets import Sizes, dataset_sizes
 
@@ -92,11 +93,13 @@ def measure_passes(
     """The approximate cost of a measure in single-image forward passes, once `errors` has run."""
     examples = min(measuring.sampling.examples, sizes.train)
     few, params = min(measuring.sampling.few_examples, examples), measure.params
-    attack, draws = 2 * measuring.attack.steps + 1, params.get("draws", 10)
+    restarts = measuring.attack.restarts or 1
+    attack, draws = restarts * (2 * measuring.attack.steps + 1), params.get("draws", 10)
+    gap_attack = restarts * 2 * APGD_STEPS if params.get("attack") == "apgd" else attack
     tested = min(params.get("examples") or measuring.sampling.few_examples, sizes.test)
     sigmas = 7  # the search tries ten, but stops drawing for a sigma once the answer is certain
     return 1 + {
-        "errors": (sizes.train + sizes.test) * (attack + 3),
+        "errors": (sizes.train + sizes.test) * (gap_attack + 3),
         "clean_errors": sizes.train + sizes.test,
         "gap_autoattack": 2 * tested * 3000,
         "local_dispersion": tested * draws * 2 * (recipe.attack or measuring.attack).steps,

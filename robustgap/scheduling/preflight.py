@@ -20,8 +20,11 @@ def check_code(tasks: Sequence[Task], runtime: Runtime) -> None:
         raise Refusal("tensorboard=true needs the package: pip install tensorboard")
     add_import_paths(runtime.import_paths)
     targets = {part.target for task in tasks for part in task.components}
-    if "robustgap.measures.gap_autoattack" in targets and find_spec("pyautoattack") is None:
-        raise Refusal("The AutoAttack gap needs its package: pip install pyautoattack")
+    uses_apgd = any(task.measuring.gap_attack.startswith("APGD") for task in tasks)
+    if (uses_apgd or "robustgap.measures.gap_autoattack" in targets) and not find_spec(
+        "pyautoattack"
+    ):
+        raise Refusal("APGD and AutoAttack need pyautoattack: pip install 'robustgap[autoattack]'.")
     for target in sorted(targets):
         package, dot, _ = target.partition(".")
         if not (package and dot) or find_spec(package) is None:

@@ -1,5 +1,8 @@
 """Creating a run's data and model from its recipe."""
 
+import logging
+from functools import cache
+
 import torch
 from torch import nn
 
@@ -8,9 +11,12 @@ from robustgap.config import Recipe, Runtime, derive_seed
 from robustgap.data.images import Data
 from robustgap.data.load import load_data
 from robustgap.errors import Refusal
+from robustgap.models.logits_adapter import adapt
 from robustgap.models.memory_format import set_memory_format
 from robustgap.store.run import Run
 from robustgap.store.tensors import load_tensors
+
+_log_once = cache(logging.getLogger(__name__).warning)
 
 
 def load_run_data(run: Run, recipe: Recipe, runtime: Runtime, device: torch.device) -> Data:
@@ -38,6 +44,12 @@ def create_model(recipe: Recipe, data: Data) -> nn.Module:
     net = models.build(recipe.model, data.train.shape, data.classes)
     network = models.with_normalization(net, data.mean, data.std).to(data.train.device)
     set_memory_format(network, channels_last=recipe.model.built_in)
+    if not recipe.model.built_in:
+        network, notes = adapt(
+            network, data.train.batch(slice(0, 4))[0], data.classes, for_training=True
+        )
+        for note in notes:
+            _log_once(note)
     return network
 
 

@@ -9,7 +9,7 @@ from robustgap.config import Recipe
 from robustgap.devices import autocast
 from robustgap.models.attack_model import make_attack_model
 from robustgap.training import methods
-from robustgap.training.awp import awp_backward
+from robustgap.training.awp import awp_backward, perturbed_weights
 from robustgap.training.methods import Attacker
 from robustgap.training.parts import create_parts
 
@@ -36,6 +36,7 @@ class Step:
         self.model, self.recipe = model, recipe
         self.method = recipe.method.load(supplied=("model", "x", "y", "attacker"))
         self.parts = create_parts(recipe, model)
+        self.perturbed = perturbed_weights(model, example) if recipe.optimizer.rho else []
         self.frozen = make_attack_model(model, example, precision)
         self.trained = AutocastModel(model, precision)
         self.attacked: Network = self.frozen  # replaced by its compiled version
@@ -58,7 +59,7 @@ class Step:
             attacker = Attacker(self.attacked, self.recipe.attack, self.model)
         loss = self.method(self.trained, x, y, attacker)
         if self.recipe.optimizer.rho:
-            return awp_backward(self.model, loss, self.recipe.optimizer.rho)
+            return awp_backward(self.model, self.perturbed, loss, self.recipe.optimizer.rho)
         value = loss()
         value.backward()
         return value.detach()

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import closing
+from itertools import compress
 from typing import Any
 
 import torch
@@ -37,6 +38,10 @@ def train(
     """Train or resume. The caller must hold the run's lock."""
     device = data.train.device
     model = create_model(recipe, data)
+    # The last update of an epoch comes after its last loss, so the weights are checked too. A
+    # buffer that is not finite from the start, such as an attention mask, is meant to be so.
+    names = list(model.state_dict())
+    watched = list(compress(names, _finite(model, names)))
     record = run.record() or _new_record(recipe, labels, data, model)
     precision, example = record["precision_used"], data.train.batch(slice(0, 2))[0]
     step = Step(model, recipe, precision, example)
@@ -61,7 +66,7 @@ def train(
             began = time.perf_counter()
             lr, loss = _train_epoch(step, recipe, data, epoch)
             train_seconds = time.perf_counter() - began
-            if not math.isfinite(loss) or not _finite(model):
+            if not math.isfinite(loss) or not all(_finite(model, watched)):
                 break
             row = {"epoch": epoch, "lr": lr, "train_loss": loss}
             row |= metrics.epoch_errors(parts.eval_model, attacked, data, recipe, runtime, epoch)
@@ -99,9 +104,9 @@ def _train_epoch(step: Step, recipe: Recipe, data: Data, epoch: int) -> tuple[fl
     return rates[0], total.item() / images  # the epoch's only wait for the device
 
 
-def _finite(model: nn.Module) -> bool:
-    # A finite loss is not enough, because the epoch's last update comes after its last loss.
-    return bool(torch.stack([t.isfinite().all() for t in model.state_dict().values()]).all())
+def _finite(model: nn.Module, names: list[str]) -> list[bool]:
+    state = model.state_dict()
+    return torch.stack([state[name].isfinite().all() for name in names]).tolist()
 
 
 def _new_record(recipe: Recipe, labels: Labels, data: Data, model: nn.Module) -> dict[str, Any]:

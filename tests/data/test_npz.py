@@ -177,3 +177,22 @@ def test_real_cifar_images_have_the_known_channel_means(test_data, tmp_path, mon
     assert (len(data.train), len(data.val), len(data.test)) == (9000, 1000, 2000)
     assert data.mean == pytest.approx((0.4914, 0.4822, 0.4465), abs=0.004)
     assert data.test.y[:6].tolist() == [3, 8, 8, 0, 6, 6]
+
+
+@pytest.mark.parametrize(
+    "names", ["train_images train_labels test_images test_labels", "trainX trainY valX valY"]
+)
+def test_other_usual_names_of_the_arrays_load(tmp_path, names):
+    x, y = np.arange(8 * 16, dtype=np.uint8).reshape(8, 4, 4), np.arange(8) % 2
+    parts = x, y, x[::-1], y[::-1]
+    usual = saved(
+        tmp_path / "a.npz",
+        dict(zip(("x_train", "y_train", "x_test", "y_test"), parts, strict=True)),
+    )
+    other = dict(zip(names.split(), parts, strict=True))
+    assert (
+        loaded(tmp_path, "npz", saved(tmp_path / "b.npz", other)).digest
+        == loaded(tmp_path, "npz", usual).digest
+    )
+    with pytest.raises(Refusal, match="has both"):
+        loaded(tmp_path, "npz", saved(tmp_path / "c.npz", other | {"train_data": x}))

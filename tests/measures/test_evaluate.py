@@ -78,12 +78,13 @@ class Homemade(nn.Module):
         return self.head(self.norm(self.conv((x - 0.3) / 0.2)).relu().view(len(x), -1))
 
 
-def test_an_untraceable_model_loses_only_what_needs_fusion(data):
-    torch.manual_seed(0)
-    model = randomize_batch_norms(Homemade(True, nn.BatchNorm2d(3)))
-    result = everything(model, *data, init=model.state_dict())
-    assert {name for name, value in result.items() if math.isnan(value)} == set(FUSED)
-    assert all("cannot trace" in result.reasons[name] for name in FUSED)
+def test_a_model_that_branches_gives_what_its_plain_twin_does(data):
+    def measured(branches):
+        torch.manual_seed(0)
+        return everything(randomize_batch_norms(Homemade(branches, nn.BatchNorm2d(3))), *data)
+
+    assert measured(True) == approx(measured(False), nan_ok=True)
+    assert list(measured(True).reasons) == ["euclid_init_norm"]
 
 
 def test_unused_layers_and_a_models_own_normalisation_count_nowhere(data):
@@ -99,18 +100,12 @@ def test_unused_layers_and_a_models_own_normalisation_count_nowhere(data):
     assert results[0] == approx(results[1], rel=1e-3)
 
 
-def test_layers_that_the_norms_cannot_read_are_not_passed_over_in_silence(data):
+def test_a_torchscript_model_loses_only_what_needs_its_layers(data):
     torch.manual_seed(0)
-    embedded = nn.Sequential(nn.ConvTranspose2d(1, 2, 3), nn.Flatten(), nn.Linear(200, 10))
-    result = robustgap.evaluate(embedded, *data, measures=NORMS, steps=1)
-    assert result.records["log_prod_of_spec"].flags == ("other_layers",)
-    plain = linear(torch.randn(10, 64))
     with warnings.catch_warnings(action="ignore"):
-        scripted = torch.jit.script(plain)
-    computed = nn.Sequential(nn.Flatten(), nn.utils.parametrizations.weight_norm(nn.Linear(64, 10)))
-    for model, reason in (scripted, "TorchScript"), (computed, "computed, not stored"):
-        result = robustgap.evaluate(model, *data, measures=[*NORMS, "w_grad_norm"], steps=1)
-        assert list(result.reasons) == NORMS and reason in result.reasons["path_norm"]
+        scripted = torch.jit.script(linear(torch.randn(10, 64)))
+    result = robustgap.evaluate(scripted, *data, measures=[*NORMS, "w_grad_norm"], steps=1)
+    assert list(result.reasons) == NORMS and "TorchScript" in result.reasons["path_norm"]
 
 
 def test_a_standard_model_with_no_robustness_has_no_silent_zero(network, data):
@@ -141,9 +136,10 @@ def test_the_dispersion_with_its_own_settings(network, data):
 
 
 @pytest.mark.slow
-def test_autoattack_reaches_the_exact_robust_error_of_a_linear_model():
+@pytest.mark.parametrize("classes, eps", [(10, 0.008), (2, 0.02), (3, 0.015), (5, 0.01)])
+def test_autoattack_reaches_the_exact_robust_error_of_a_linear_model(classes, eps):
     torch.manual_seed(0)
-    weight, eps = torch.randn(10, 16), 0.008
+    weight = torch.randn(classes, 16)
     x = 0.3 + 0.4 * torch.rand(24, 1, 4, 4)
     model = linear(weight, -weight.sum(1) / 2)
     logits = model(x).detach()
@@ -161,8 +157,6 @@ def test_autoattack_reaches_the_exact_robust_error_of_a_linear_model():
 
 def test_autoattack_says_what_it_needs(monkeypatch):
     model, data = linear(torch.eye(2)), (torch.rand(2, 1, 1, 2), torch.tensor([0, 1]))
-    result = robustgap.evaluate(model, data, data, measures=["gap_autoattack"])
-    assert "needs 10 classes" in result.reasons["gap_autoattack"]
     monkeypatch.setitem(sys.modules, "pyautoattack", None)
     result = robustgap.evaluate(model, data, data, measures=["gap_autoattack", "average_ce"])
     assert "pip install" in result.reasons["test_autoattack_error"] and result["average_ce"] > 0
@@ -181,7 +175,7 @@ def test_autoattack_says_what_it_needs(monkeypatch):
         (lambda x, y: {"train": x}, "train is a Tensor"),
         (lambda x, y: {"train": (x[..., :6], y)}, "Resize them"),
         (lambda x, y: {"test": (x, y + 1)}, "only 10 logits"),
-        (lambda x, y: {"model": nn.Conv2d(1, 10, 8)}, "one row of two or more logits"),
+        (lambda x, y: {"model": nn.Conv2d(1, 10, 7)}, "one row of logits"),
         (lambda x, y: {"model": nn.Conv2d(3, 10, 8)}, "fails on images of shape"),
         (lambda x, y: {"init": nn.ReLU()}, "must be a state dict"),
     ],

@@ -4,6 +4,7 @@ import copy
 import gzip
 import logging
 import math
+import shlex
 import sys
 from dataclasses import replace
 from importlib.metadata import distributions
@@ -13,9 +14,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from helpers import refused, run
+from helpers import ROOT, composed, refused, run
 from measures.measuring import KNOWN, digits, trained
 from pytest import approx
+from torch import nn
 
 import robustgap
 from robustgap import models
@@ -23,9 +25,10 @@ from robustgap.analysis import read_table
 from robustgap.config.component import Component
 from robustgap.config.identity import content_digest
 from robustgap.config.measure_config import MeasureConfig
-from robustgap.config.measure_sources import ExternalModels
+from robustgap.config.measure_sources import ExternalModel, external_models
 from robustgap.config.recipe import Attack, Dataset
 from robustgap.config.runtime import Runtime
+from robustgap.data.load import load_data
 from robustgap.errors import Refusal
 from robustgap.measures.external import measure_external
 from robustgap.models import zoo
@@ -124,16 +127,19 @@ def test_results_are_kept_by_weights_data_and_settings(folder, tmp_path, caplog,
     dataset = replace(dataset, digest=content_digest(tmp_path / "data.npz"))
     model = Component("robustgap.models.tiny_cnn", {"depth": 1, "width": 4})
     file, measuring = tmp_path / "my runs" / "=a.pt", MeasureConfig(measures, Attack.of(0.1))
-    request = ExternalModels(file, (), None, model, dataset, measuring, "fp32")
+    request = ExternalModel(file, None, model, dataset, measuring)
 
     def measure(**changes):
-        (result,) = measure_external(replace(request, **changes), Runtime(tmp_path, device="cpu"))
+        changed = replace(request, **changes)
+        data = load_data(changed.dataset, None, tmp_path, torch.device("cpu"))
+        result = measure_external("a", changed, data, Runtime(tmp_path))
+        measured = result.measured
         return SimpleNamespace(
-            **result.row(request), computed=result.measured.computed, values=result.measured.values
+            flags=result.flags, computed=measured.computed, values=measured.values
         )
 
     first = measure()
-    assert (first.computed, first.flags) == (3, "")
+    assert (first.computed, first.flags) == (3, [])
     assert math.isnan(first.values["euclid_init_norm"].value)
     torch.save(folder["=a.pt"].state_dict(), tmp_path / "rewrapped.pt")
     assert measure(checkpoint=tmp_path / "rewrapped.pt").computed == 0
@@ -183,3 +189,78 @@ def test_a_robustbench_model_loads_from_its_folder(tmp_path):
     (tmp_path / "cifar10" / "Linf").mkdir(parents=True)
     torch.save(model.state_dict(), tmp_path / "cifar10" / "Linf" / "Wong2020Fast.pt")
     assert torch.equal(zoo.load("Wong2020Fast", (3, 32, 32), 10, "linf", tmp_path)(x), model(x))
+
+
+def test_variants_of_the_preact_resnet_load_and_poor_accuracy_points_to_them(
+    tmp_path, caplog, monkeypatch
+):
+    monkeypatch.setattr(logging.getLogger("robustgap"), "propagate", True)
+    x, y = digits()
+    np.savez(
+        tmp_path / "data.npz", x_train=x[:60], y_train=y[:60], x_test=x[60:200], y_test=y[60:200]
+    )
+    torch.manual_seed(0)
+    net = models.preact_resnet(18, 4, 1, raw_shortcut=True, final_bn=False)
+    torch.save(trained(net, x[:200], y[:200], steps=25, lr=0.05).state_dict(), tmp_path / "m.pt")
+
+    def measure(*variant):
+        files = (
+            f"checkpoint={tmp_path / 'm.pt'}",
+            "dataset=npz",
+            f"dataset.path={tmp_path / 'data.npz'}",
+        )
+        settings = "model=preact_resnet18", "model.width=4", "measures=errors", "probe.steps=1"
+        (model,) = external_models(composed(*files, *settings, *variant, verb="measure"))
+        data = load_data(model.dataset, None, tmp_path, torch.device("cpu"))
+        return measure_external("m", model, data, Runtime(tmp_path))
+
+    with pytest.raises(Refusal, match="lacks bn.weight.*model.final_bn=false"):
+        measure()
+    assert "check_variant" in measure("model.final_bn=false").flags
+    assert "With model.raw_shortcut=true, the accuracy is" in caplog.text
+    right = measure("model.final_bn=false", "model.raw_shortcut=true")
+    expected = 100 * (net(x[60:200]).argmax(1) != y[60:200]).double().mean().item()
+    assert right.measured.values["test_error"].value == approx(expected) and right.flags == []
+
+
+@pytest.mark.slow
+def test_a_manifest_of_several_architectures_gives_one_table_and_a_report(folder, tmp_path):
+    (x, y), runs = digits(), tmp_path / "my runs"
+    mlp = nn.Sequential(nn.Flatten(), nn.Linear(64, 5), nn.ReLU(), nn.Linear(5, 10))
+    stale, grey = copy.deepcopy(mlp.state_dict()), {"mean": torch.zeros(3), "std": torch.ones(3)}
+    torch.save(
+        {"raw": stale, "ema": trained(mlp, x[:96], y[:96]).state_dict(), **grey}, runs / "mlp.pt"
+    )
+    (runs / "models.csv").write_text(
+        "File;Architecture;model.width;settings;init;entry;mean;std;method\n"
+        "=a.pt;tiny_cnn;4;model.depth=1;init.pt;;0,9;0,1;at\n"
+        "b/last.pth;tiny_cnn;4;model.depth=1;;;0,9;0,1;at\n"
+        "mlp.pt;mlp;;model.hidden=5;;;;;trades\n"
+        "mlp.pt;mlp;;model.hidden=5;;ema;;;trades\n"
+        "mlp.pt;os.mkdir;;model.path=ran;;;;;evil\n"
+        "mlp.pt;mlp;;model._target_=os.mkdir;;;;;evil\n"
+        "gone away.pt;;;;;;;;\n",
+        "utf-8-sig",
+    )
+    args = "manifest=my runs/models.csv", *PUBLIC, "eps=0.1", "measures=[basic]"
+    said = run("measure", *args, "-cd", ROOT / "examples/plugins", cwd=tmp_path, code=2)
+    assert (
+        "Choose one with entry=raw or entry=ema" in said and "entry 'ema'. Passed over: raw" in said
+    )
+    assert said.count("cannot name a function") == 2 and not (tmp_path / "ran").exists()
+    assert "gone away.pt: Cannot read" in said and "Traceback" not in said
+
+    table = read_table(tmp_path / "outputs/reports/measured-models/table.csv")
+    assert list(table.model) == ["tiny_cnn", "tiny_cnn", "mlp"] and list(table.seed) == [0, 1, 0]
+    splits = (x[:96], y[:96]), (x[-80:], y[-80:])
+    for (_, row), net in zip(
+        table.iterrows(), [folder["=a.pt"], folder["b/last.pth"], mlp], strict=True
+    ):
+        expected = robustgap.evaluate(net, *splits, 0.1, ["average_ce_pgd"])
+        assert row[list(expected)].to_dict() == approx(expected, rel=1e-6)
+    _, verb, *words = shlex.split(said.partition("For the report, run: ")[2].splitlines()[0])
+    assert "Report: " in run(verb, *words, cwd=tmp_path)
+    assert (
+        "method"
+        in (tmp_path / "outputs/reports/measured-models-report/tables/factors.csv").read_text()
+    )

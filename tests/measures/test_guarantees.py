@@ -121,7 +121,7 @@ def test_zero_gradients_are_flagged_and_warned_of(caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("robustgap"), "propagate", True)
     model = linear(torch.tensor([[1e4], [-1e4]]), torch.tensor([-5e3, 5e3]))
     x = torch.tensor([0.51, 0.5001]).view(2, 1, 1, 1)
-    probe = probe_of(model, (x, torch.tensor([0, 0])), eps=8 / 255)
+    probe = probe_of(model, (x, torch.tensor([0, 0])), eps=8 / 255, built_in=True)
     found = columns(probe, "errors")
     assert "exactly 0 on 50% of the examples" in caplog.text
     for value in found["test_robust_error"], take(probe, "x_grad_norm"):

@@ -32,7 +32,7 @@ def attacked(model, x, y, start):
 
 def examples(probe, suffix="", count=32):
     x, y = probe.train.sample(count, seed=0).batch(slice(None))
-    start = probe.start("train", probe.positions()[:count])
+    start = probe.starts("train", probe.positions()[:count])[0]
     return attacked(probe.model, x, y, start) if suffix else x, y
 
 
@@ -58,7 +58,7 @@ def layers(model):
 def test_errors(probe, data):
     values = columns(probe, "errors")
     for split, (x, y) in zip(("train", "test"), data, strict=True):
-        start = probe.start(split, torch.arange(len(x)))
+        start = probe.starts(split, torch.arange(len(x)))[0]
         assert 0.09 < start.abs().max() <= 0.1 and len(start.unique()) > 0.99 * start.numel()
         for name, images in ("error", x), ("robust_error", attacked(probe.model, x, y, start)):
             expected = 100 * float((probe.model(images).argmax(1) != y).double().mean())
@@ -197,7 +197,7 @@ def test_pacbayes(probe, network, name, suffix, monkeypatch):
 
 
 def test_average_flat(probe, network):
-    (x, y), start = examples(probe, count=16), probe.start("train", probe.positions(few=True))
+    (x, y), start = examples(probe, count=16), probe.starts("train", probe.positions(few=True))[0]
 
     def robust_loss(model):
         return F.cross_entropy(model(attacked(model, x, y, start)), y).item()

@@ -1,5 +1,7 @@
 import argparse
 import collections
+import copy
+import logging
 import os
 import pickle
 import sys
@@ -8,13 +10,17 @@ import warnings
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from measures.measuring import randomize_batch_norms
 from safetensors.torch import save_file
+from torch import nn
+from torch.nn.utils import parametrizations, prune
 
 from robustgap import models
 from robustgap.errors import Refusal
-from robustgap.models.checkpoint_import import match_state_dict, read_state_dict, weights_digest
+from robustgap.models.checkpoint_files import find_checkpoints, read_tensors, weights_digest
+from robustgap.models.checkpoint_matching import match_checkpoint
 
 
 def new(depth=10):
@@ -31,14 +37,14 @@ def prefixed(state, prefix):
     return {prefix + key: tensor for key, tensor in state.items()}
 
 
-def loaded(path, model):
+def loaded(path, model, entry=None):
     """Check that the file gives `model`'s logits, and return the normalisation that it states."""
     net, x = new(), torch.rand(2, 3, 8, 8)
-    state, normalization = match_state_dict(read_state_dict(path), net, path)
-    net.load_state_dict(state, strict=False)
+    match = match_checkpoint(path, net, entry)
+    net.load_state_dict(match.state, strict=False)
     assert torch.equal(net(x), model(x))
     assert weights_digest(net.state_dict()) == weights_digest(model.state_dict())
-    return normalization
+    return match.normalization
 
 
 @pytest.mark.parametrize("prefix", ["", "module.", "_orig_mod.module.", "model."])
@@ -79,8 +85,8 @@ def test_only_weights_known_to_be_unused_are_passed_over(model, tmp_path):
     loaded(path, model)
     incomplete = {key: t for key, t in state.items() if key != "block2.layer.0.conv1.weight"}
     for other, message in [
-        (incomplete, r"is missing block2.layer.0.conv1.weight\."),
-        (new(16).state_dict(), "has block1.layer.1.* but the model does not"),
+        (incomplete, r"lacks block2.layer.0.conv1.weight\."),
+        (new(16).state_dict(), "has block1.layer.1.* which the model lacks"),
         (state | {"fc.bias": torch.ones(100)}, r"fc.bias of shape \(100,\)"),
     ]:
         torch.save(other, path)
@@ -106,12 +112,11 @@ def test_what_is_no_checkpoint_is_refused(model, tmp_path):
         (lambda: path.write_bytes(b""), "cannot be read"),
         (lambda: path.write_bytes(cut_short), "cannot be read"),
         (lambda: program.save(path), "TorchScript"),
-        (lambda: torch.save(model, path), "pickled object"),
-        (lambda: torch.save({"ema": model.state_dict(), "epoch": 3}, path), "holds ema, epoch"),
+        (lambda: torch.save({"epoch": 3}, path), "holds no tensors"),
     ]:
         save()
         with pytest.raises(Refusal, match=message):
-            read_state_dict(path)
+            read_tensors(path)
 
 
 def test_a_function_that_a_pickle_names_is_never_called(model, tmp_path):
@@ -127,7 +132,101 @@ def test_a_function_that_a_pickle_names_is_never_called(model, tmp_path):
         loaded(path, model)
     path.write_bytes(pickle.dumps(Call()))
     with pytest.raises(Refusal, match="cannot be read"):
-        read_state_dict(path)
+        read_tensors(path)
     assert not trace.exists()
     pickle.loads(path.read_bytes())
     assert trace.exists()  # so the file does call it, given the chance
+
+
+def test_what_usual_savers_and_wrappers_write_loads(model, tmp_path):
+    state, path = model.state_dict(), tmp_path / "m.pt"
+    mean, std = torch.full((3, 1, 1), 0.5), torch.ones(3, 1, 1) / 4
+    stated = (0.5,) * 3, (0.25,) * 3
+    normalizer = {"normalizer.new_mean": mean, "normalizer.new_std": std}
+    attacker = prefixed(state, "model.") | {"normalize.new_mean": mean, "normalize.new_std": std}
+    optimizer = {"state": {0: {"momentum_buffer": torch.ones(16, 3, 3, 3)}}}
+    inner_wrapper = {key.replace("block1.", "block1.module."): t for key, t in state.items()}
+    for content, normalization in [
+        ({"state_dict": prefixed(state, "net.") | {"criterion.weight": torch.ones(10)}}, None),
+        (state | {"criterion.weight": torch.ones(10), "total_ops": torch.ones(1)}, None),
+        (
+            {"model": prefixed(state, "model.") | normalizer | prefixed(attacker, "attacker.")},
+            stated,
+        ),
+        (prefixed(state, "model.1.") | {"model.0.mean": mean, "model.0.std": std}, stated),
+        ({"anything": {"at": {"all": state}}, "optimizer": optimizer, "loss_mean": mean}, None),
+        ([state, optimizer, 3], None),
+        ({"ema": collections.defaultdict(None, state)}, None),
+        (torch.optim.swa_utils.AveragedModel(model).state_dict(), None),
+        (inner_wrapper, None),
+        (model, None),
+        ({"net": nn.DataParallel(model), "epoch": 3}, None),
+    ]:
+        torch.save(content, path)
+        assert loaded(path, model) == normalization
+
+
+@pytest.mark.parametrize("form", ["complete", "parameters", "list"])
+def test_averaged_weights_beside_the_trained_ones_are_a_question(model, tmp_path, form):
+    path, other = tmp_path / "m.pt", copy.deepcopy(model)
+    other.fc.weight.data += 1
+    average = {
+        "complete": model.state_dict(),
+        "parameters": dict(model.named_parameters()),
+        "list": {"decay": 0.9, "shadow_params": list(model.parameters())},
+    }[form]
+    torch.save({"state_dict": prefixed(other.state_dict(), "module."), "ema": average}, path)
+    with pytest.raises(Refusal, match="entry=state_dict.module or entry=ema"):
+        loaded(path, model)
+    loaded(path, model, "ema")
+    loaded(path, other, "state_dict")
+    assert match_checkpoint(path, new(), "ema").passed_over == ["state_dict.module"]
+    with pytest.raises(Refusal, match="no weights for this model under 'swa'"):
+        loaded(path, model, "swa")
+
+
+def test_a_model_with_its_own_wrapper_or_tied_weights_takes_bare_weights(tmp_path):
+    def tied():
+        net = nn.Sequential(nn.Linear(3, 3), nn.ReLU(), nn.Linear(3, 3))
+        net[2].weight = net[0].weight
+        return net
+
+    source, wrapped = tied(), nn.Sequential(collections.OrderedDict(backbone=tied()))
+    safetensors.torch.save_model(source, tmp_path / "m.safetensors")  # saves tied weights once
+    wrapped.load_state_dict(match_checkpoint(tmp_path / "m.safetensors", wrapped).state, False)
+    assert torch.equal(wrapped(torch.eye(3)), source(torch.eye(3)))
+
+
+@pytest.mark.parametrize(
+    "change", [parametrizations.weight_norm, lambda m: prune.l1_unstructured(m, "weight", 0.5)]
+)
+def test_weights_saved_with_pruning_or_weight_norm_load_into_the_plain_model(tmp_path, change):
+    source, plain = (nn.Sequential(nn.Linear(4, 3)) for _ in range(2))
+    change(source[0])
+    for parameter in source.parameters():
+        parameter.data.normal_()
+    torch.save(source.state_dict(), tmp_path / "m.pt")
+    plain.load_state_dict(match_checkpoint(tmp_path / "m.pt", plain).state)
+    torch.testing.assert_close(plain(torch.eye(4)), source(torch.eye(4)))
+
+
+def test_a_refusal_shows_the_files_keys_and_a_longer_network_is_not_cut_short(tmp_path):
+    short = nn.Sequential(nn.Linear(3, 3))
+    torch.save({"net": {"encoder.w": torch.ones(3, 3)}}, tmp_path / "m.pt")
+    with pytest.raises(Refusal, match="lacks 0.weight.*keys are net.encoder.w"):
+        match_checkpoint(tmp_path / "m.pt", short)
+    for tail in nn.Linear(3, 3), nn.PReLU():
+        torch.save(nn.Sequential(nn.Linear(3, 3), tail).state_dict(), tmp_path / "m.pt")
+        with pytest.raises(Refusal, match="has 1.weight"):
+            match_checkpoint(tmp_path / "m.pt", short)
+
+
+def test_a_folders_checkpoints_are_known_by_their_content(model, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("robustgap"), "propagate", True)
+    torch.save(model.state_dict(), tmp_path / "a.pt.best")
+    torch.save(model.state_dict(), tmp_path / "b.model", _use_new_zipfile_serialization=False)
+    save_file(model.state_dict(), tmp_path / "c")
+    np.savez(tmp_path / "data.npz", x=np.ones(2))
+    (tmp_path / "a.pt.log").write_text("epoch 1")
+    assert list(find_checkpoints(tmp_path)) == ["a.pt.best", "b.model", "c"]
+    assert "a.pt.log and data.npz" in caplog.text

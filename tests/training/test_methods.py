@@ -12,7 +12,7 @@ from robustgap import attacks, models, training
 from robustgap.config.component import Component
 from robustgap.config.recipe import Attack, OptimizerConfig
 from robustgap.models.attack_model import FrozenCopy
-from robustgap.training.awp import awp_backward
+from robustgap.training.awp import awp_backward, perturbed_weights
 from robustgap.training.optimizers import create_optimizer
 from robustgap.training.step import Step
 
@@ -111,7 +111,7 @@ def test_a_saturated_softmax_gives_finite_gradients(method):
 def test_awp_of_radius_zero_is_plain_descent():
     model, x, y = problem()
     plain = copy.deepcopy(model)
-    awp_backward(model, training.standard(model, x, y, None), 0.0)
+    awp_backward(model, perturbed_weights(model, x), training.standard(model, x, y, None), 0.0)
     training.standard(plain, x, y, None)().backward()
     torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
     for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
@@ -123,7 +123,9 @@ def test_awp_restores_the_weights_exactly_and_survives_a_zero_gradient():
     model.float().stem.unused = nn.Linear(2, 2)
     model.stem.forward = lambda x: model.stem[2](model.stem[1](model.stem[0](x)))
     before = [p.clone() for p in model.parameters()]
-    awp_backward(model, training.standard(model, x.float(), y, None), 0.3)
+    awp_backward(
+        model, perturbed_weights(model, x), training.standard(model, x.float(), y, None), 0.3
+    )
     create_optimizer(model, OptimizerConfig("sgd", 0.9, 5e-4)).step(0.0)
     assert all(map(torch.equal, before, model.parameters()))
 

@@ -1,6 +1,7 @@
 """Read a user's .npz file a chunk at a time, since generated sets hold millions of images."""
 
 import math
+import re
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -17,10 +18,12 @@ from robustgap.data.datasets import DatasetInfo
 from robustgap.data.validation import canonical_labels, canonical_stream, check_classes
 from robustgap.errors import Refusal
 
+KINDS = {"x": "x|images?|imgs?|data|inputs?", "y": "y|labels?|targets?"}
+
 
 def read(dataset: Dataset, _data_dir: Path) -> Streams:
     path = absolute_path(dataset.path)
-    streams = {part: _stream(path, f"x_{part}", f"y_{part}") for part in ("train", "test")}
+    streams = {part: _stream(path, *_array_names(path, part)) for part in ("train", "test")}
     train, test = streams.values()
     if train.shape != test.shape:
         raise Refusal(
@@ -33,6 +36,23 @@ def read(dataset: Dataset, _data_dir: Path) -> Streams:
 
 def read_extra(extra: ExtraData) -> Streams:
     return {"extra": _stream(absolute_path(extra.path), "image", "label")}
+
+
+def _array_names(path: Path, part: str) -> list[str]:
+    """The images and the labels of a part, such as `x_train`, `train_images` or `trainX`."""
+    with _opened(path, f"x_{part}") as archive:
+        keys = [name.removesuffix(".npy") for name in archive.namelist()]
+    if not any("test" in key.lower() for key in keys):
+        part = {"test": "val(?:id|idation)?"}.get(part, part)
+    names = []
+    for usual, words in KINDS.items():
+        pattern = re.compile(rf"({words})[_ .-]?{part}|{part}[_ .-]?({words})", re.IGNORECASE)
+        usual += "_train" if part == "train" else "_test"
+        found = [usual] if usual in keys else list(filter(pattern.fullmatch, keys))
+        if len(found) > 1:
+            raise Refusal(f"{path} has both {' and '.join(found)}. Name the right one {usual}.")
+        names.append(found[0] if found else usual)
+    return names
 
 
 def _stream(path: Path, images: str, labels: str) -> ImageStream:
@@ -67,16 +87,22 @@ def _header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
 
 @contextmanager
 def _member(path: Path, key: str) -> Iterator[IO[bytes]]:
+    with _opened(path, key) as archive:
+        keys = [name.removesuffix(".npy") for name in archive.namelist()]
+        if key not in keys:
+            raise Refusal(
+                f"{path} has no array '{key}', only: {', '.join(keys)}. A dataset needs "
+                "x_train, y_train, x_test and y_test; extra data needs image and label."
+            )
+        with archive.open(archive.namelist()[keys.index(key)]) as file:
+            yield file
+
+
+@contextmanager
+def _opened(path: Path, key: str) -> Iterator[zipfile.ZipFile]:
     try:
         with zipfile.ZipFile(path) as archive:
-            keys = [name.removesuffix(".npy") for name in archive.namelist()]
-            if key not in keys:
-                raise Refusal(
-                    f"{path} has no array '{key}', only: {', '.join(keys)}. A dataset needs "
-                    "x_train, y_train, x_test and y_test; extra data needs image and label."
-                )
-            with archive.open(archive.namelist()[keys.index(key)]) as file:
-                yield file
+            yield archive
     except Refusal:
         raise
     except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, IsADirectoryError) as error:

@@ -42,7 +42,11 @@ def shortfall(findings: Findings) -> str:
         )
     kinds = Counter(kind for _, kind in {(p.run_id, p.kind) for p in _problems(findings)})
     if kinds:
-        words = {"chance": "at chance level", "zero_gradients": "with zero input gradients"}
+        words = {
+            "chance": "at chance level",
+            "zero_gradients": "with zero input gradients",
+            "one_class": "robust on one class only",
+        }
         counts = join_words(f"{n:,} {words.get(kind, kind)}" for kind, n in sorted(kinds.items()))
         sentences.append(f"Runs with problems: {counts}.")
     return " ".join(sentences)

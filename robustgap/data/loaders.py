@@ -1,0 +1,145 @@
+"""Reading the tensors, datasets and loaders that `evaluate` accepts into memory."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils import data
+
+from robustgap.data.images import Images
+from robustgap.data.validation import canonical_labels, canonical_stream, check_pixel_ranges
+from robustgap.errors import Refusal
+
+Batch = tuple[np.ndarray, np.ndarray]
+
+
+def read_splits(train: Any, test: Any, device: str | torch.device) -> tuple[Images, Images]:
+    names = [_class_names(source) for source in (train, test)]
+    if all(names) and names[0] != names[1]:
+        raise Refusal(
+            "train and test number their classes differently: their `class_to_idx` are not equal. "
+            "Give both the same class folders."
+        )
+    train, test = _read(train, "train", device), _read(test, "test", device)
+    if train.shape != test.shape:
+        raise Refusal(f"train has {train.shape} images, but test has {test.shape}. Resize them.")
+    check_pixel_ranges(
+        *(one.sample(256, 0).batch(slice(None))[0].cpu().numpy() for one in (train, test))
+    )
+    return train, test
+
+
+def _class_names(source: Any) -> object:
+    """torchvision's mapping of classes to labels, through any loaders and subsets."""
+    while isinstance(source, data.DataLoader | data.Subset):
+        source = source.dataset
+    return getattr(source, "class_to_idx", None)
+
+
+def _read(source: Any, name: str, device: str | torch.device) -> Images:
+    if isinstance(source, Images):
+        return source
+    if isinstance(source, tuple | list) and len(source) == 2 and hasattr(source[0], "shape"):
+        batches = [_arrays(source, name)]
+    else:
+        batches = _read_twice(_loader(source, name), name)
+    if not batches:
+        raise Refusal(f"{name} holds no images.")
+    if len({x.shape[1:] for x, _ in batches}) > 1:
+        raise Refusal(f"The images of {name} differ in size. Resize them to the same size.")
+    images = [x for x, _ in batches]
+    y = canonical_labels(np.concatenate([y for _, y in batches]), name)
+    shape = (sum(map(len, images)), *images[0].shape[1:])
+
+    def chunks() -> Iterator[np.ndarray]:
+        return (x[start : start + 1024] for x in images for start in range(0, len(x), 1024))
+
+    stream = canonical_stream(chunks, shape, y, name)
+    return Images(torch.from_numpy(np.concatenate(list(stream.chunks()))), y, device)
+
+
+def _read_twice(loader: data.DataLoader, name: str) -> list[Batch]:
+    with torch.random.fork_rng([]):  # a loader would change the caller's random state
+        torch.default_generator.manual_seed(0)
+        batches = [_arrays(batch, name) for batch in loader]
+        first, second = _count_examples(batches), _count_examples(_arrays(b, name) for b in loader)
+    if second and second != first:  # a stream that can be read only once cannot be compared
+        raise Refusal(
+            f"Reading {name} twice gave different examples, so it augments or samples them at "
+            "random. That would change the errors and the gap. Give a dataset whose transform is "
+            "not random, such as the one that you use for testing."
+        )
+    if isinstance(loader.dataset, data.IterableDataset) and loader.num_workers > 1:
+        repeats = bool(first) and min(first.values()) > 1
+    else:
+        indices = _indices(loader)
+        repeats = len(set(indices)) < len(indices)
+    if repeats:
+        raise Refusal(
+            f"{name} yields the same examples several times, through its sampler or because each "
+            "of its workers reads the complete stream. Give its dataset instead of the loader."
+        )
+    return batches
+
+
+def _count_examples(batches: Iterable[Batch]) -> Counter[int]:
+    pairs = (pair for x, y in batches for pair in zip(x, y, strict=False))
+    return Counter(hash((image.tobytes(), label.tobytes())) for image, label in pairs)
+
+
+def _indices(loader: data.DataLoader) -> list[Any]:
+    if isinstance(loader.dataset, data.IterableDataset) or loader.batch_sampler is None:
+        return []
+    with torch.random.fork_rng([]):
+        return [str(index) for batch in loader.batch_sampler for index in batch]
+
+
+def _loader(source: Any, name: str) -> data.DataLoader:
+    def collate(items: list[Any]) -> Any:
+        try:
+            return data.default_collate(items)
+        except (TypeError, RuntimeError) as error:
+            raise Refusal(
+                f"The items of {name} cannot be batched ({error}). Give the dataset a transform "
+                "that returns tensors of the same size, such as ToTensor()."
+            ) from None
+
+    if isinstance(source, data.DataLoader):
+        return source if source.batch_size is None else _for_evaluation(source)
+    if isinstance(source, data.Dataset | list) or hasattr(source, "__getitems__"):
+        return data.DataLoader(source, 256, collate_fn=collate)
+    raise Refusal(
+        f"{name} is a {type(source).__name__}. Give (images, labels), a dataset or a loader."
+    )
+
+
+def _for_evaluation(loader: data.DataLoader) -> data.DataLoader:
+    """The loader without `drop_last`, and without a sampler that shuffles, weights or shards."""
+    sampler: Any = loader.sampler
+    dataset: Any = loader.dataset
+    if isinstance(loader.dataset, data.IterableDataset):
+        sampler = None
+    elif type(sampler) is data.WeightedRandomSampler and len(sampler.weights) == len(dataset):
+        sampler = sampler.weights.nonzero().flatten().tolist()
+    elif type(sampler) is data.DistributedSampler:
+        sampler = range(len(dataset))
+    elif type(sampler) is data.RandomSampler:
+        sampler = range(len(sampler.data_source))
+    options = {key: getattr(loader, key) for key in ("collate_fn", "num_workers", "worker_init_fn")}
+    return data.DataLoader(loader.dataset, loader.batch_size, sampler=sampler, **options)
+
+
+def _arrays(batch: Any, name: str) -> Batch:
+    if not isinstance(batch, tuple | list) or len(batch) < 2:
+        raise Refusal(f"{name} yields a {type(batch).__name__}. It must yield (images, labels).")
+    return _to_numpy(batch[0]), _to_numpy(batch[1])
+
+
+def _to_numpy(part: Any) -> np.ndarray:
+    if isinstance(part, Tensor):
+        part = part.detach().cpu()
+        part = (part.float() if part.dtype == torch.bfloat16 else part).numpy()
+    return np.atleast_1d(part)

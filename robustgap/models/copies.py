@@ -1,0 +1,46 @@
+"""Copying models and their tensors."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+
+@torch.no_grad()  # a TorchScript copy would otherwise stay tied to the original
+def copy_model(model: nn.Module, share: bool = False) -> nn.Module:
+    """A deep copy. Unlike `deepcopy`, it also works for a model that holds non-leaf tensors.
+
+    With `share`, the parameters use the model's memory. Replace them, but never write to them.
+    """
+    computed = {
+        id(value): value.detach().clone()
+        for module in model.modules()
+        for value in vars(module).values()
+        if isinstance(value, Tensor) and not value.is_leaf
+    }
+    if share:
+        plain = (p for p in model.parameters() if type(p) is nn.Parameter)
+        computed |= {id(p): nn.Parameter(p.detach(), p.requires_grad) for p in plain}
+    return copy.deepcopy(model, computed)
+
+
+def replace_module(model: nn.Module, old: nn.Module, new: nn.Module) -> None:
+    """Put `new` wherever `old` is registered: one module can have several names."""
+    for parent in list(model.modules()):
+        for name, child in parent._modules.items():
+            if child is old:
+                parent._modules[name] = new.eval()
+
+
+def copy_all(targets: Iterable[Tensor], sources: Iterable[Tensor]) -> None:
+    """Copy each source to its target, with one kernel launch per pair of dtypes.
+
+    Dtypes are not mixed, because older CUDA builds of torch write all targets in one dtype.
+    """
+    groups = defaultdict(list)
+    for target, source in zip(targets, sources, strict=True):
+        groups[target.dtype, source.dtype].append((target, source))
+    for pairs in groups.values():
+        torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])

@@ -1,0 +1,203 @@
+"""Making sure that anyone's model is a fixed, differentiable function from one image to its logits.
+
+What has only one meaning is adapted, such as a final softmax. Anything else is refused.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from robustgap.attacks import evaluating
+from robustgap.devices import exact_float32
+from robustgap.errors import Refusal, one_line
+from robustgap.models.tracing import Watch
+
+SQUASHES = ("softmax", "log_softmax", "sigmoid", "log_sigmoid")
+RESHAPES = ("view", "reshape", "squeeze", "unsqueeze", "flatten", "contiguous", "float", "to")
+LARGE_IMAGE = 3 * 64 * 64  # above this many values, two images are checked instead of four
+
+
+@dataclass(eq=False)
+class LogitsForward:
+    """Replaces a model's `forward`, so that its modules and weights keep their names."""
+
+    forward: Callable[[Tensor], Any]
+    copy_input: bool = False
+    key: str | int | None = None  # of the logits, in an output that has several parts
+    unsquash: bool = False
+
+    def __call__(self, x: Tensor) -> Tensor:
+        before_squash: dict[int, tuple[Tensor, Tensor]] = {}  # holds each key's tensor alive
+
+        def track(name: str, arguments: list[Tensor], result: Any) -> None:
+            earlier = before_squash.get(id(arguments[0])) if arguments else None
+            if name in SQUASHES or (earlier and name in (*RESHAPES, "log")):
+                before_squash[id(result)] = result, earlier[1] if earlier else arguments[0]
+
+        with Watch(track) if self.unsquash else nullcontext():
+            output = self.forward(x.clone() if self.copy_input else x)
+        if not isinstance(output, Tensor):  # in training mode, a model may add auxiliary outputs
+            output = _parts(output)[next(iter(_parts(output))) if self.key is None else self.key]
+        if self.unsquash:
+            output = before_squash[id(output)][1]
+        output = output.reshape(len(x), -1)
+        return torch.cat([torch.zeros_like(output), output], 1) if output.shape[1] == 1 else output
+
+
+def adapt(
+    model: nn.Module, images: Tensor, classes: int, for_training: bool = False
+) -> tuple[nn.Module, list[str]]:
+    """Check the model on a few images. Returns it, changed in place, and what was adapted."""
+    x = images[: 2 if images[0].numel() > LARGE_IMAGE else 4]
+    x = torch.cat([x, 1 - x]) if len(x) == 1 else x
+    forward = LogitsForward(model.forward)
+    with evaluating(model), exact_float32(x.device), torch.no_grad():
+        with _failing_on(f"images of shape {tuple(x.shape[1:])}"):
+            output = model(given := x.clone())
+        notes = list(_configure(forward, x, given, output, classes))
+        if notes or for_training:
+            if isinstance(model, torch.jit.ScriptModule):
+                model = nn.Sequential(model).eval()
+                forward.forward = model.forward
+            model.forward = forward
+        _check_function(model, x, output if isinstance(output, Tensor) and not notes else model(x))
+    return model, notes
+
+
+def _configure(
+    forward: LogitsForward, x: Tensor, given: Tensor, output: Any, classes: int
+) -> Iterator[str]:
+    """Set `forward` up so that it returns logits, and yield a note for each change."""
+    if not torch.equal(given, x):
+        forward.copy_input = True
+        yield "The model changes its input in place, so it is given a copy."
+    if not isinstance(output, Tensor):
+        forward.key = _find_logits(output, len(x), classes)
+        yield f"The model returns a {type(output).__name__}. Its part {forward.key!r} is used."
+        output = _parts(output)[forward.key]
+    if not _has_rows(output, len(x)):
+        raise Refusal(
+            f"For {len(x)} images the model returns {output.dtype} of shape {tuple(output.shape)}. "
+            "It must return one row of logits per image. Wrap it in a module that does."
+        )
+    rows = output.reshape(len(x), -1)
+    if rows.shape[1] == 1:
+        yield "The model has one logit z. It is read as the logits (0, z) of classes 0 and 1."
+    elif output.dim() > 2:
+        yield f"The model's output of shape {tuple(output.shape)} is flattened to rows."
+    are_shares, are_logs = bool(((rows >= 0) & (rows <= 1)).all()), bool((rows <= 0).all())
+    if are_shares or are_logs:
+        forward.unsquash = True
+        try:
+            logits = forward(x)[:, -rows.shape[1] :]
+        except KeyError:  # the output did not come from one of SQUASHES
+            forward.unsquash = False
+        else:
+            squashed = logits.softmax(1), logits.log_softmax(1), logits.sigmoid()
+            if not any(_close(rows, one, 1e-4) for one in (*squashed, logits.sigmoid().log())):
+                raise Refusal(
+                    "The model ends in a softmax that is not over each image's classes. Give that "
+                    "softmax dim=1, or remove it."
+                )
+            yield "The model ends in a softmax or a sigmoid. The logits before it are used."
+    if (
+        are_shares
+        and not forward.unsquash
+        and _close(rows.sum(1), torch.ones_like(rows[:, 0]), 1e-4)
+    ):
+        raise Refusal(
+            "The model returns probabilities, and the logits behind them cannot be found. Losses "
+            "and attacks need logits, so return those, without the final softmax."
+        )
+
+
+def _parts(output: Any) -> dict[Any, Any]:
+    if isinstance(output, Mapping):
+        return dict(output)
+    if isinstance(output, tuple | list):
+        return dict(zip(getattr(output, "_fields", range(len(output))), output, strict=True))
+    return (
+        {"logits": output.logits} if hasattr(output, "logits") else getattr(output, "__dict__", {})
+    )
+
+
+def _has_rows(part: object, count: int) -> bool:
+    if not (isinstance(part, Tensor) and part.is_floating_point()):
+        return False
+    return part.shape[:1] == (count,) and sum(size > 1 for size in part.shape[1:]) <= 1
+
+
+def _find_logits(output: Any, count: int, classes: int) -> str | int:
+    parts = {k: p.reshape(count, -1) for k, p in _parts(output).items() if _has_rows(p, count)}
+    if "logits" in parts:
+        return "logits"
+    widths = {classes, 1} if classes <= 2 else {classes}
+    parts = {key: p for key, p in parts.items() if p.shape[1] in widths} or parts
+    # A model may return its probabilities beside its logits.
+    squashed = [one for p in parts.values() for one in (p.softmax(1), p.sigmoid())]
+    keys = [k for k, p in parts.items() if not any(_close(p, one, 1e-5) for one in squashed)]
+    if len(keys) != 1:
+        problem = f"its parts {keys} could each be" if keys else "no part of it has the shape of"
+        raise Refusal(
+            f"The model returns a {type(output).__name__}, and {problem} the logits. Wrap it in a "
+            "module that returns only one row of logits per image."
+        )
+    return keys[0]
+
+
+def _check_function(model: nn.Module, x: Tensor, logits: Tensor) -> None:
+    if not logits.isfinite().all():  # each measure will give this as its reason
+        return
+    with torch.enable_grad(), _failing_on("images that need a gradient, as an attack's do"):
+        again = model(given := x.clone().requires_grad_())
+        gradient = None
+        if again.requires_grad:
+            # Unequal weights, because the logits may have a constant sum.
+            total = (again * torch.arange(again.shape[1], device=x.device)).sum()
+            gradient = torch.autograd.grad(total, given, allow_unused=True)[0]
+    if not _close(logits, again, 1e-4):
+        raise Refusal(
+            "Two calls of the model in eval mode give different outputs, so an attack's result "
+            "would be luck. Turn the randomness off: F.dropout, for example, needs "
+            "training=self.training."
+        )
+    with _failing_on("a batch of one image"):
+        alone = model(x[-1:])
+    if alone.numel() != logits.shape[1] or not _close(logits[-1], alone.flatten(), 1e-3):
+        raise Refusal(
+            "An image's logits depend on the other images in its batch, or on the batch's size. "
+            "A usual cause is batch norm without running statistics, or in training mode. Make "
+            "the model treat each image separately in eval mode."
+        )
+    if alone.dim() != 2:  # a final `squeeze` also removes a batch of one
+        model.forward = LogitsForward(model.forward)
+    # A network that has died in training has no gradient either, but it ignores its input.
+    if gradient is None or (not gradient.any() and not _close(logits, logits[:1], 1e-6)):
+        raise Refusal(
+            "No gradient reaches the model's input, so attacks would fail and the model would "
+            "look robust. Remove torch.no_grad(), .detach() or rounding from its forward. To "
+            "freeze a backbone, use requires_grad_(False)."
+        )
+
+
+def _close(expected: Tensor, other: Tensor, tolerance: float) -> bool:
+    if expected.shape[1:] != other.shape[1:]:
+        return False
+    return bool((expected - other).abs().max() <= tolerance * expected.abs().max() + 1e-7)
+
+
+@contextmanager
+def _failing_on(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (Refusal, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # anyone's code can raise anything
+        raise Refusal(
+            f"The model fails on {what} ({one_line(error)}). It must take any number of NCHW "
+            "images. Check that the model and the data belong together."
+        ) from error
