@@ -1,7 +1,7 @@
 """Reading the tensors, datasets and loaders that `evaluate` accepts into memory."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from torch.utils import data
 
 from robustgap.data.images import Images
 from robustgap.data.validation import canonical_labels, canonical_stream, check_pixel_ranges
-from robustgap.errors import Refusal
+from robustgap.errors import Refusal, one_line
 
 Batch = tuple[np.ndarray, np.ndarray]
 
@@ -45,7 +45,15 @@ def _read(source: Any, name: str, device: str | torch.device) -> Images:
     if isinstance(source, tuple | list) and len(source) == 2 and hasattr(source[0], "shape"):
         batches = [_arrays(source, name)]
     else:
-        batches = _read_twice(_loader(source, name), name)
+        try:
+            batches = _read_twice(_loader(source, name), name)
+        except Refusal:
+            raise
+        except Exception as error:  # anyone's dataset can raise anything
+            raise Refusal(
+                f"Reading {name} failed ({one_line(error)}). Each of its items must be an image "
+                "tensor and a label."
+            ) from error
     if not batches:
         raise Refusal(f"{name} holds no images.")
     if len({x.shape[1:] for x, _ in batches}) > 1:
@@ -108,8 +116,10 @@ def _loader(source: Any, name: str) -> data.DataLoader:
             ) from None
 
     if isinstance(source, data.DataLoader):
-        return source if source.batch_size is None else _for_evaluation(source)
-    if isinstance(source, data.Dataset | list) or hasattr(source, "__getitems__"):
+        return _for_evaluation(source)
+    is_indexed = hasattr(source, "__getitem__") and hasattr(source, "__len__")
+    is_container = isinstance(source, tuple | str | Mapping | Tensor | np.ndarray)
+    if isinstance(source, data.Dataset) or (is_indexed and not is_container):
         return data.DataLoader(source, 256, collate_fn=collate)
     raise Refusal(
         f"{name} is a {type(source).__name__}. Give (images, labels), a dataset or a loader."
@@ -118,18 +128,31 @@ def _loader(source: Any, name: str) -> data.DataLoader:
 
 def _for_evaluation(loader: data.DataLoader) -> data.DataLoader:
     """The loader without `drop_last`, and without a sampler that shuffles, weights or shards."""
-    sampler: Any = loader.sampler
-    dataset: Any = loader.dataset
-    if isinstance(loader.dataset, data.IterableDataset):
-        sampler = None
-    elif type(sampler) is data.WeightedRandomSampler and len(sampler.weights) == len(dataset):
-        sampler = sampler.weights.nonzero().flatten().tolist()
-    elif type(sampler) is data.DistributedSampler:
-        sampler = range(len(dataset))
-    elif type(sampler) is data.RandomSampler:
-        sampler = range(len(sampler.data_source))
+    dataset = loader.dataset
     options = {key: getattr(loader, key) for key in ("collate_fn", "num_workers", "worker_init_fn")}
-    return data.DataLoader(loader.dataset, loader.batch_size, sampler=sampler, **options)
+    if loader.batch_size is not None:
+        is_stream = isinstance(dataset, data.IterableDataset)
+        sampler = None if is_stream else _in_order(loader.sampler, dataset)
+        return data.DataLoader(dataset, loader.batch_size, sampler=sampler, **options)
+    if type(loader.batch_sampler) is data.BatchSampler:
+        batches = _in_order(loader.batch_sampler, dataset)
+        return data.DataLoader(dataset, batch_sampler=batches, **options)
+    if type(loader.sampler) is data.BatchSampler:  # the dataset takes a list of indices
+        return data.DataLoader(dataset, None, sampler=_in_order(loader.sampler, dataset), **options)
+    return loader
+
+
+def _in_order(sampler: Any, dataset: Any) -> Any:
+    """For one of torch's samplers, one that gives each of its examples once."""
+    if type(sampler) is data.BatchSampler:
+        return data.BatchSampler(_in_order(sampler.sampler, dataset), sampler.batch_size, False)
+    if type(sampler) is data.WeightedRandomSampler and len(sampler.weights) == len(dataset):
+        return sampler.weights.nonzero().flatten().tolist()
+    if type(sampler) is data.DistributedSampler:
+        return range(len(dataset))
+    if type(sampler) is data.RandomSampler:
+        return range(len(sampler.data_source))
+    return sampler
 
 
 def _arrays(batch: Any, name: str) -> Batch:

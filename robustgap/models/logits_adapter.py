@@ -3,6 +3,7 @@
 What has only one meaning is adapted, such as a final softmax. Anything else is refused.
 """
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -14,11 +15,19 @@ from torch import Tensor, nn
 from robustgap.attacks import evaluating
 from robustgap.devices import exact_float32
 from robustgap.errors import Refusal, one_line
-from robustgap.models.tracing import Watch
+from robustgap.models.tracing import Watch, final_squashes
 
 SQUASHES = ("softmax", "log_softmax", "sigmoid", "log_sigmoid")
-RESHAPES = ("view", "reshape", "squeeze", "unsqueeze", "flatten", "contiguous", "float", "to")
+# These may follow a squash, if they keep all of its values.
+AFTER_SQUASH = (
+    *("view", "reshape", "squeeze", "unsqueeze", "flatten", "__getitem__"),
+    *("contiguous", "clone", "float", "to", "log", "exp"),
+)
 LARGE_IMAGE = 3 * 64 * 64  # above this many values, two images are checked instead of four
+PROBABILITIES = (
+    "The model returns probabilities, and the logits behind them cannot be found. Losses and "
+    "attacks need logits, so return those, without the final softmax or sigmoid."
+)
 
 
 @dataclass(eq=False)
@@ -35,7 +44,8 @@ class LogitsForward:
 
         def track(name: str, arguments: list[Tensor], result: Any) -> None:
             earlier = before_squash.get(id(arguments[0])) if arguments else None
-            if name in SQUASHES or (earlier and name in (*RESHAPES, "log")):
+            follows = earlier and name in AFTER_SQUASH and result.numel() == earlier[1].numel()
+            if name in SQUASHES or follows:
                 before_squash[id(result)] = result, earlier[1] if earlier else arguments[0]
 
         with Watch(track) if self.unsquash else nullcontext():
@@ -60,19 +70,29 @@ def adapt(
             output = model(given := x.clone())
         notes = list(_configure(forward, x, given, output, classes))
         if notes or for_training:
-            if isinstance(model, torch.jit.ScriptModule):
-                model = nn.Sequential(model).eval()
-                forward.forward = model.forward
-            model.forward = forward
-        _check_function(model, x, output if isinstance(output, Tensor) and not notes else model(x))
+            model = _with_forward(model, forward)
+        logits = model(x) if notes else output
+        if logits.isfinite().all():  # otherwise each measure gives this as its reason
+            _check_gradient(model, x, logits)
+            if _logits_alone(model, x, logits).dim() != 2:  # a `squeeze` removes a batch of one
+                model = _with_forward(model, LogitsForward(model.forward))
     return model, notes
+
+
+def _with_forward(model: nn.Module, forward: LogitsForward) -> nn.Module:
+    if hasattr(type(model), "__deepcopy__"):  # a TorchScript or fx copy would lose `forward`
+        # Under the name `module`, the weights still match those of `init`.
+        model = nn.Sequential(OrderedDict(module=model)).eval()
+        forward.forward = model.forward
+    model.forward = forward
+    return model
 
 
 def _configure(
     forward: LogitsForward, x: Tensor, given: Tensor, output: Any, classes: int
 ) -> Iterator[str]:
     """Set `forward` up so that it returns logits, and yield a note for each change."""
-    if not torch.equal(given, x):
+    if given._version or not torch.equal(given, x):  # `clamp_` may leave the values as they are
         forward.copy_input = True
         yield "The model changes its input in place, so it is given a copy."
     if not isinstance(output, Tensor):
@@ -100,8 +120,8 @@ def _configure(
             squashed = logits.softmax(1), logits.log_softmax(1), logits.sigmoid()
             if not any(_close(rows, one, 1e-4) for one in (*squashed, logits.sigmoid().log())):
                 raise Refusal(
-                    "The model ends in a softmax that is not over each image's classes. Give that "
-                    "softmax dim=1, or remove it."
+                    "The model ends in a softmax that is not over each image's classes, or that is "
+                    "not its last step. Give that softmax dim=1, or remove it."
                 )
             yield "The model ends in a softmax or a sigmoid. The logits before it are used."
     if (
@@ -109,10 +129,7 @@ def _configure(
         and not forward.unsquash
         and _close(rows.sum(1), torch.ones_like(rows[:, 0]), 1e-4)
     ):
-        raise Refusal(
-            "The model returns probabilities, and the logits behind them cannot be found. Losses "
-            "and attacks need logits, so return those, without the final softmax."
-        )
+        raise Refusal(PROBABILITIES)
 
 
 def _parts(output: Any) -> dict[Any, Any]:
@@ -137,9 +154,13 @@ def _find_logits(output: Any, count: int, classes: int) -> str | int:
         return "logits"
     widths = {classes, 1} if classes <= 2 else {classes}
     parts = {key: p for key, p in parts.items() if p.shape[1] in widths} or parts
-    # A model may return its probabilities beside its logits.
-    squashed = [one for p in parts.values() for one in (p.softmax(1), p.sigmoid())]
-    keys = [k for k, p in parts.items() if not any(_close(p, one, 1e-5) for one in squashed)]
+    # A model may return its logits twice, or its probabilities beside them.
+    keys = list(parts)
+    for key in reversed(parts):
+        others = [parts[other] for other in keys if other != key]
+        derived = (one for p in others for one in (p, p.softmax(1), p.log_softmax(1), p.sigmoid()))
+        if any(_close(parts[key], one, 1e-5) for one in derived):
+            keys.remove(key)
     if len(keys) != 1:
         problem = f"its parts {keys} could each be" if keys else "no part of it has the shape of"
         raise Refusal(
@@ -149,11 +170,12 @@ def _find_logits(output: Any, count: int, classes: int) -> str | int:
     return keys[0]
 
 
-def _check_function(model: nn.Module, x: Tensor, logits: Tensor) -> None:
-    if not logits.isfinite().all():  # each measure will give this as its reason
-        return
+def _check_gradient(model: nn.Module, x: Tensor, logits: Tensor) -> None:
+    """Call the model again, as an attack does."""
     with torch.enable_grad(), _failing_on("images that need a gradient, as an attack's do"):
-        again = model(given := x.clone().requires_grad_())
+        with torch.jit.optimized_execution(False):  # optimising would hide TorchScript's steps
+            again = model(given := x.clone().requires_grad_())
+        squashes = final_squashes(again)
         gradient = None
         if again.requires_grad:
             # Unequal weights, because the logits may have a constant sum.
@@ -165,6 +187,20 @@ def _check_function(model: nn.Module, x: Tensor, logits: Tensor) -> None:
             "would be luck. Turn the randomness off: F.dropout, for example, needs "
             "training=self.training."
         )
+    # A sigmoid that is scaled up may only be a cap on the logits.
+    if squashes and logits.min() >= 0 and (logits.max() <= 1 or "softmax" in squashes):
+        raise Refusal(PROBABILITIES)
+    # A network that has died in training has no gradient either, but it ignores its input.
+    if gradient is None or (not gradient.any() and not _close(logits, logits[:1], 1e-6)):
+        raise Refusal(
+            "No gradient reaches the model's input, so attacks would fail and the model would "
+            "look robust. Remove torch.no_grad(), .detach() or rounding from its forward. To "
+            "freeze a backbone, use requires_grad_(False)."
+        )
+
+
+def _logits_alone(model: nn.Module, x: Tensor, logits: Tensor) -> Tensor:
+    """The output for the last image as a batch of its own. It must equal that image's logits."""
     with _failing_on("a batch of one image"):
         alone = model(x[-1:])
     if alone.numel() != logits.shape[1] or not _close(logits[-1], alone.flatten(), 1e-3):
@@ -173,15 +209,7 @@ def _check_function(model: nn.Module, x: Tensor, logits: Tensor) -> None:
             "A usual cause is batch norm without running statistics, or in training mode. Make "
             "the model treat each image separately in eval mode."
         )
-    if alone.dim() != 2:  # a final `squeeze` also removes a batch of one
-        model.forward = LogitsForward(model.forward)
-    # A network that has died in training has no gradient either, but it ignores its input.
-    if gradient is None or (not gradient.any() and not _close(logits, logits[:1], 1e-6)):
-        raise Refusal(
-            "No gradient reaches the model's input, so attacks would fail and the model would "
-            "look robust. Remove torch.no_grad(), .detach() or rounding from its forward. To "
-            "freeze a backbone, use requires_grad_(False)."
-        )
+    return alone
 
 
 def _close(expected: Tensor, other: Tensor, tolerance: float) -> bool:

@@ -63,6 +63,23 @@ def parameters_in_use(model: nn.Module, x: Tensor) -> dict[str, bool]:
     }
 
 
+def final_squashes(output: Tensor) -> set[str]:
+    """The softmaxes and sigmoids after the model's last layer, if every path ends in one."""
+    found, seen, stack = set(), set(), [output.grad_fn]
+    while stack:
+        node: Any = stack.pop()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        if node.name().startswith(("Softmax", "Sigmoid")):
+            found.add(node.name().partition("Backward")[0].lower())
+        elif node.name().startswith((*PRODUCTS, *PRODUCTS_OF_RNNS)) or hasattr(node, "variable"):
+            return set()
+        else:
+            stack += [earlier for earlier, _ in node.next_functions]
+    return found
+
+
 def _is_matrix(name: str, parameter: Tensor) -> bool:
     # Weight norm's gain has the dimensions of its weight, and a layer may have a single output.
     return parameter.squeeze().dim() > 1 or (parameter.dim() > 1 and name.endswith("weight"))

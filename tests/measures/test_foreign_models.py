@@ -3,7 +3,7 @@
 import copy
 import math
 import warnings
-from collections import namedtuple
+from collections import UserList, namedtuple
 from functools import partial
 from types import SimpleNamespace
 
@@ -68,6 +68,9 @@ ADAPTED = {
     "1x1 map": lambda net, x: net(x)[..., None, None],
     "squeeze": lambda net, x: net(x).squeeze(),
     "in place": lambda net, x: net(x.mul_(2) / 2),
+    "in place, same values": lambda net, x: net(x.mul_(1)),
+    "exp of log_softmax": lambda net, x: net(x).log_softmax(1).exp(),
+    "with log-probabilities": lambda net, x: (net(x).log_softmax(1), net(x), net(x)),
 }
 
 
@@ -81,7 +84,10 @@ def test_what_has_one_meaning_gives_the_values_of_the_plain_model(network, data,
     )
 
 
-@pytest.mark.parametrize("last", [lambda z: z, lambda z: z[:, 0], lambda z: z.sigmoid().squeeze(1)])
+@pytest.mark.parametrize(
+    "last",
+    [lambda z: z, lambda z: z[:, 0], lambda z: z.sigmoid().squeeze(1), lambda z: z.sigmoid()[:, 0]],
+)
 def test_one_logit_gives_the_binary_cross_entropy(data, last):
     torch.manual_seed(0)
     net, (x, y) = linear(torch.randn(1, 64), torch.tensor([-2.0])), data[0]
@@ -99,6 +105,9 @@ REFUSED = {
     "batch's size": lambda net, x: net(x) / len(x),
     "fails on a batch of one": lambda net, x: net(x.view(4, 1, 8, 8)),
     "returns probabilities": lambda net, x: (p := net(x).exp()) / p.sum(1, keepdim=True),
+    "cannot be found": lambda net, x: net(x).sigmoid().clamp(1e-7, 1 - 1e-7),
+    "need logits": lambda net, x: net(x).softmax(1) + net(x.flip(3)).softmax(1),
+    "softmax or sigmoid": lambda net, x: net(x).sigmoid_(),
     "dim=1": lambda net, x: net(x).softmax(0),
     "could each be": lambda net, x: (net(x), -net(x)),
     "torch.int64": lambda net, x: net(x).argmax(1),
@@ -111,6 +120,22 @@ REFUSED = {
 def test_what_is_in_doubt_is_refused_with_its_cause(network, data, cause, forward):
     with pytest.raises(Refusal, match=cause):
         few(Around(network[0], forward), *data)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_traced_models_keep_their_adaptation_and_their_init(data):
+    torch.manual_seed(0)
+    (x, y), test = data
+    splits = (x, y % 2), (test[0], test[1] % 2)
+    net = nn.Sequential(nn.Flatten(), nn.Linear(64, 5), nn.Sigmoid(), nn.Linear(5, 1))
+    init = {name: 2 * tensor for name, tensor in net.state_dict().items()}
+    names = ["average_ce", "w_grad_norm", "euclid_init_norm"]
+    measure = partial(robustgap.evaluate, measures=names, init=init, steps=1, few_examples=4)
+    plain, squashed = measure(net, *splits), nn.Sequential(*net, nn.Sigmoid())
+    for model in torch.jit.script(net), torch.fx.symbolic_trace(squashed):
+        assert measure(model, *splits) == approx(plain, rel=1e-5)
+    with pytest.raises(Refusal, match="returns probabilities"):
+        measure(torch.jit.script(squashed), *splits)
 
 
 def flags(result):
@@ -174,9 +199,17 @@ def test_a_loader_is_read_as_its_examples_once_each_or_is_refused(network, data,
     ):
         loader = loading.DataLoader(dataset, 7, sampler=sampler, drop_last=True)
         assert few(network[0], loader, test) == expected
+    batches = loading.BatchSampler(loading.RandomSampler(dataset), 7, drop_last=True)
+    for train in (
+        loading.DataLoader(dataset, batch_sampler=batches),
+        loading.DataLoader(dataset, None, sampler=batches),
+        UserList(zip(x, y, strict=True)),  # a dataset need not be a `Dataset`
+    ):
+        assert few(network[0], train, test) == expected
     assert few(network[0], Stream(iter(dataset)), test) == expected  # it can be read only once
     for train, cause in [
         (loading.DataLoader(Flipping(x, y), 8, shuffle=True), "twice gave different"),
+        (loading.DataLoader([(object(), 0)]), "Reading train failed"),
         (Flipping(x, y), "twice gave different"),
         (loading.DataLoader(dataset, 8, sampler=[0, 1, 2, 1]), "several times"),
         (loading.DataLoader(Stream(list(dataset)), 8, num_workers=2), "several times"),
