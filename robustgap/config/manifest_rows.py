@@ -1,5 +1,6 @@
 """A manifest's rows as the settings of one `measure` command each."""
 
+import re
 import shlex
 from collections.abc import Mapping
 from pathlib import Path
@@ -69,13 +70,17 @@ def row_model(config: Config, row: Mapping[str, str], folder: Path) -> ExternalM
 def _override(given: Override, config: Config, folder: Path) -> Override:
     """A manifest is data. It can choose among the user's models, but it cannot name code to run."""
     key, value = column_key(given.key), given.value
-    if given.root not in SETTINGS and key == given.key or not value or "${" in value:
+    is_known = (given.root in SETTINGS or key != given.key) and re.fullmatch(r"[\w.]+", key)
+    if not is_known or not value or re.search(r"\$\\*\{", value):
         raise Refusal(f"A manifest cannot set {given}. It can set {', '.join(SETTINGS)}.")
     if key == "model" and value == config.raw["model"]["_target_"]:
         return Override("")
-    if "_target_" in key + value or (
-        key == "model" and not value.removesuffix(".yaml").replace("-", "_").isidentifier()
-    ):
+    is_option = re.fullmatch(r"[\w-]+(\.yaml)?", value)
+    if key == "dataset" and not is_option:  # a path could load a YAML file that names a function
+        raise Refusal(
+            f"In a manifest, {given} must be a dataset's name. A file goes in dataset.path."
+        )
+    if "_target_" in key + value or (key == "model" and not is_option):
         raise Refusal(
             f"A manifest cannot name a function to run, as {given} does. Write the function's path "
             "in a file DIR/model/NAME.yaml as '_target_: PATH', give the command --config-dir DIR, "

@@ -25,8 +25,8 @@ from robustgap.models import zoo
 from robustgap.models.checkpoint_files import StateDict, weights_digest
 from robustgap.models.checkpoint_matching import (
     Normalization,
-    has_own_normalization,
     match_checkpoint,
+    own_normalizations,
 )
 from robustgap.models.copies import copy_model
 from robustgap.store.files import read_json, write_json
@@ -41,6 +41,7 @@ COMMON_RGB_NORMALIZATIONS = [
 ]
 # Release 0.1 did not check other people's architectures, so their stored values are not reused.
 REVISION = 2
+FILE = "the file"
 
 log = logging.getLogger(__name__)
 
@@ -124,16 +125,19 @@ def measure_external(
 def _load_file(model: ExternalModel, data: Data) -> _Loaded:
     assert model.checkpoint is not None
     net = models.build(model.model, data.train.shape, data.classes)
+    if any(map(nn.parameter.is_lazy, net.state_dict().values())):
+        net.eval()(torch.zeros(2, *data.train.shape))  # gives lazy layers their shapes
     match = match_checkpoint(model.checkpoint, net, model.entry)
-    net.load_state_dict(match.state, strict=False)  # `match_checkpoint` has checked the names
+    state = net.state_dict()  # it has the layers' version numbers, which some layers demand
+    state.update(match.state)
+    net.load_state_dict(state, strict=False)
+    own = own_normalizations(net)
     given = model.dataset.mean or IDENTITY[0], model.dataset.std or IDENTITY[1]
-    if match.normalization:
-        loaded = _Loaded(
-            net, _fit_channels(match.normalization, data, model.checkpoint), "the file"
-        )
+    if match.normalization and _text(match.normalization) not in map(_text, own):
+        loaded = _Loaded(net, _fit_channels(match.normalization, data, model.checkpoint), FILE)
         if model.normalization_given and _text(given) != _text(loaded.normalization):
             loaded.notes.append("warning: The file's mean and std are used instead of yours.")
-    elif has_own_normalization(net) and not model.normalization_given:
+    elif own and not model.normalization_given:
         loaded = _Loaded(net, IDENTITY, "the model, which has its own mean and std", is_guess=True)
     else:
         loaded = _Loaded(net, given, "dataset.mean, dataset.std", is_guess=True)
@@ -202,10 +206,13 @@ def _alternatives(
     """Other models with the same weights, each with its flag and the setting that gives it."""
     others = [*COMMON_NORMALIZATIONS, (data.mean, data.std)]
     others += COMMON_RGB_NORMALIZATIONS if data.test.shape[0] == 3 else []
-    for mean, std in dict.fromkeys(others) if loaded.is_guess else ():
+    # A file's mean and std may describe something else, or the model may already apply them.
+    for mean, std in dict.fromkeys(others) if loaded.is_guess or loaded.source == FILE else ():
         other = copy_model(probe.model, share=True)
         other.normalize = models.Normalize(mean, std)
         setting = f"the normalisation dataset.mean={_list(mean)} dataset.std={_list(std)}"
+        if loaded.source == FILE:
+            setting += ", and the mean and std removed from the file"
         yield "check_normalization", setting, other
     if architecture.target == "robustgap.models.preact_resnet":
         raw = not architecture.params.get("raw_shortcut")

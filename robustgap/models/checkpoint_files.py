@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from pathlib import Path
@@ -20,6 +21,7 @@ StateDict = dict[str, Tensor]
 SUFFIXES = (".pt", ".pth", ".safetensors", ".ckpt", ".bin", ".tar")
 LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")  # in torch's format before 1.6
 MAX_DEPTH, MAX_TENSORS = 40, 200_000
+MAX_VISITS = 8  # of one container, which can stand under several keys
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +50,7 @@ def read_tensors(path: Path) -> StateDict:
         raise Refusal(f"{path} is a Git LFS pointer, not a checkpoint. Run `git lfs pull`.")
     try:
         load = safetensors.torch.load_file if start[8:9] == b"{" else safe_pickle.load
-        tensors = dict(islice(_flatten(load(path), (), set()), MAX_TENSORS + 1))
+        tensors = dict(islice(_flatten(load(path), (), (), Counter()), MAX_TENSORS + 1))
     except Exception as error:  # a broken pickle can raise anything
         raise Refusal(
             f"{path} cannot be read as a safetensors or torch file ({one_line(error)}). "
@@ -87,16 +89,21 @@ def _is_checkpoint(file: Path) -> bool:
     return is_torch or start[4:10] == b'\0\0\0\0{"'
 
 
-def _flatten(node: object, path: tuple[str, ...], seen: set[int]) -> Iterator[tuple[str, Tensor]]:
+def _flatten(
+    node: object, path: tuple[str, ...], parents: tuple[int, ...], visits: Counter[int]
+) -> Iterator[tuple[str, Tensor]]:
     if isinstance(node, Tensor):
         yield ".".join(path), node
         return
-    if id(node) in seen or len(path) > MAX_DEPTH:  # a pickle can contain itself
+    # A pickle can contain itself.
+    if id(node) in parents or visits[id(node)] >= MAX_VISITS or len(path) > MAX_DEPTH:
         return
     children = dict(enumerate(node)) if isinstance(node, list | tuple) else node
     if isinstance(node, safe_pickle.Placeholder):
         children = node.contents()
     if isinstance(children, dict):
-        seen.add(id(node))
-        for key, child in children.items():
-            yield from _flatten(child, (*path, str(key)), seen)
+        visits[id(node)] += 1
+        for number, (key, child) in enumerate(children.items()):
+            # A pickled optimizer has tensors as keys, and their text is long.
+            name = str(key if isinstance(key, str | int | float) else f"#{number}")
+            yield from _flatten(child, (*path, name), (*parents, id(node)), visits)

@@ -26,7 +26,8 @@ WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_(checkpoint|fsdp)_wrapped_mo
 # Unused tensors that cannot be part of the function: those of a loss or a metric, counts of
 # operations, and a block that TRADES' wide ResNet never calls.
 UNUSED = re.compile(
-    r"(^|[._])(criterion|loss|metrics?|acc|accuracy)[._]|(^|\.)(sub_block1\.|total_(ops|params)$)"
+    r"(^|[._])(criterion|loss|losses|metrics?|acc|accuracy)([._]|$)"
+    r"|(^|\.)(sub_block1\.|total_(ops|params)$)"
 )
 MEAN = re.compile(r"(?P<stem>(.*\.)?((new|norm|pixel|img|image|input|data)?_)?)(mean|mu)", re.I)
 
@@ -55,7 +56,8 @@ def match_checkpoint(
     path: Path, net: nn.Module, entry: str | None = None, key: str = "entry"
 ) -> Match:
     """The weights for `net` in a file. `entry`, the setting `key`, chooses between several sets."""
-    tensors, wanted = read_tensors(path), _wanted(net)
+    wanted = _wanted(net)
+    tensors = _with_dotted_averages(read_tensors(path), wanted)
     parameters = [name for name, _ in net.named_parameters()]
     entries = _find_entries(tensors, wanted)
     for translate in _without_wrappers, _with_plain_weights, _renamed_by_transformers:
@@ -66,10 +68,16 @@ def match_checkpoint(
     fitting = [found for found in complete if not _misshapen(found, tensors, wanted)]
     fitting += _parameter_lists(tensors, {name: wanted[name] for name in parameters})
     candidates = fitting or complete[:1] or entries[:1] or [_Entry("")]
-    chosen = _choose(candidates, tensors, entry, path, key)
+    if entry is not None:  # an entry that does not fit is refused below, by the weight's name
+        named = _named(candidates, entry) or _named(entries, entry)[:1]
+        if not named:
+            hint = suggest(entry, [found.name for found in candidates])
+            raise Refusal(f"{path} has no weights for this model under '{entry}'. {hint}")
+    chosen = _only(candidates if entry is None else named, tensors, path, key)
 
     state = {name: tensors[file_key] for name, file_key in chosen.keys.items()}
-    if len(donors := _distinct([e for e in fitting if len(e.keys) > len(state)], tensors)) == 1:
+    donors = _distinct([found for found in fitting if len(found.keys) > len(state)], tensors)
+    if len(donors) == 1 and state.keys() >= set(parameters):
         # An average of the weights is often saved without the buffers, which it shares.
         state = {name: tensors[file_key] for name, file_key in donors[0].keys.items()} | state
     tied = {wanted[name].data_ptr() for name in state}
@@ -93,18 +101,28 @@ def match_checkpoint(
     taken = {file_key for found in candidates for file_key in found.keys.values()}
     rest = {file_key: tensor for file_key, tensor in tensors.items() if file_key not in taken}
     normalization = _pop_normalization(rest, chosen.prefix, path)
-    if extra := _extra_weights(rest, chosen, net):
+    if extra := _extra_weights(rest, chosen, candidates, net):
         raise Refusal(
             f"{path} has {join_words(extra, 3)}, which the model lacks. {own_keys} Check model=."
         )
-    others = [found.name for found in candidates if found is not chosen]
+    others = [found.name for found in candidates if not found.keys.items() <= chosen.keys.items()]
     passed_over = [*others, *(_group(file_key, chosen.prefix) for file_key in rest)]
     state = {name: tensor.to(wanted[name].dtype) for name, tensor in state.items()}
     return Match(state, chosen.name, list(dict.fromkeys(passed_over)), normalization)
 
 
-def has_own_normalization(net: nn.Module) -> bool:
-    return bool(_normalizations(dict(net.named_buffers())))
+def own_normalizations(net: nn.Module) -> list[Normalization]:
+    """The means and stds in the model's buffers or, as in torchvision's, in its attributes."""
+    attributes = {}
+    for prefix, module in net.named_modules():
+        for name, value in vars(module).items():
+            if isinstance(value, list | tuple) and all(isinstance(v, int | float) for v in value):
+                value = torch.tensor(value, dtype=torch.float32)
+            if isinstance(value, Tensor):
+                attributes[f"{prefix}.{name}"] = value
+    # An attribute with a std of 1 is only a default. A buffer has the values of the training.
+    changing = [one for one in _normalizations(attributes).values() if set(one[1]) != {1}]
+    return [*_normalizations(dict(net.named_buffers())).values(), *changing]
 
 
 def _wanted(net: nn.Module) -> StateDict:
@@ -138,6 +156,17 @@ def _spellings(wanted: Iterable[str]) -> list[dict[str, str]]:
     return [names for names in spellings if len(names) == len(spellings[0])]
 
 
+def _with_dotted_averages(tensors: StateDict, wanted: StateDict) -> StateDict:
+    """A buffer's name has no dots, so the average of `fc.bias` is `ema_fc_bias` or `fcbias`."""
+    dotted = {f"ema_{name.replace('.', '_')}": f"ema.{name}" for name in wanted}
+    dotted |= {name.replace(".", ""): name for name in wanted}
+    for name in wanted:  # the model may have such a name itself
+        dotted.pop(name.rpartition(".")[2], None)
+    parts = ((*key.rpartition("."), tensor) for key, tensor in tensors.items())
+    renamed = {start + dot + dotted.get(end, end): tensor for start, dot, end, tensor in parts}
+    return renamed if len(renamed) == len(tensors) else tensors
+
+
 def _without_wrappers(tensors: StateDict, _net: nn.Module) -> StateDict:
     plain = {WRAPPERS.sub("", key): tensor for key, tensor in tensors.items()}
     return plain if len(plain) == len(tensors) else tensors
@@ -147,13 +176,12 @@ def _with_plain_weights(tensors: StateDict, net: nn.Module) -> StateDict:
     """For a file that was saved with pruning or weight norm, when the model has neither."""
     tensors = dict(tensors)
     pairs = {"_orig": "_mask", "_v": "_g", ".original1": ".original0"}
-    for key in list(tensors):
-        for suffix, partner in pairs.items():
+    for suffix, partner in pairs.items():
+        if any(name.endswith(suffix) for name in net.state_dict()):
+            continue
+        for key in [key for key in tensors if key.endswith(suffix)]:
             stem = key.removesuffix(suffix)
-            in_model = (
-                any(name.endswith(suffix) for name in net.state_dict()) if stem != key else True
-            )
-            if not in_model and stem + partner in tensors:
+            if stem + partner in tensors:
                 value, factor = tensors.pop(key), tensors.pop(stem + partner)
                 if partner != "_mask":  # the gain has size 1 in the dimensions of the norm
                     factor = factor / value.square().sum_to_size(factor.shape).sqrt()
@@ -212,17 +240,13 @@ def _distinct(entries: list[_Entry], tensors: StateDict) -> list[_Entry]:
     return [e for at, e in enumerate(entries) if not any(repeats(e, one) for one in entries[:at])]
 
 
-def _choose(
-    entries: list[_Entry], tensors: StateDict, name: str | None, path: Path, key: str
-) -> _Entry:
-    if name is not None:
-        names = [found.name for found in entries]
-        below = [found for found in entries if found.name.startswith(f"{name}.")]
-        entries = [found for found in entries if found.name == name] or below
-        if not entries:
-            raise Refusal(
-                f"{path} has no weights for this model under '{name}'. {suggest(name, names)}"
-            )
+def _named(entries: list[_Entry], name: str) -> list[_Entry]:
+    """The entry with this name, or else those below it."""
+    below = [found for found in entries if found.name.startswith(f"{name}.")]
+    return [found for found in entries if found.name == name] or below
+
+
+def _only(entries: list[_Entry], tensors: StateDict, path: Path, key: str) -> _Entry:
     if len(entries := _distinct(entries, tensors)) > 1:
         choices = " or ".join(f"{key}={found.name}" for found in entries[:8])
         raise Refusal(
@@ -236,7 +260,7 @@ def _normalizations(tensors: StateDict) -> dict[tuple[str, str], Normalization]:
     """The pairs of a mean and a std that could normalise images, by their two keys."""
     found = {}
     for key in tensors:
-        if (mean := MEAN.fullmatch(key)) and tensors[key].numel() <= 4:
+        if (mean := MEAN.fullmatch(key)) and 0 < tensors[key].numel() <= 4:
             for word in "std", "sigma", "STD":
                 if (std := mean["stem"] + word) in tensors:
                     first, second = (tuple(tensors[k].flatten().tolist()) for k in (key, std))
@@ -246,11 +270,12 @@ def _normalizations(tensors: StateDict) -> dict[tuple[str, str], Normalization]:
 
 def _pop_normalization(rest: StateDict, prefix: str, path: Path) -> Normalization | None:
     """The one that stands closest to the chosen entry."""
-    pairs = _normalizations(rest)
-    for key in (key for pair in pairs for key in pair):
+    pairs = {keys: one for keys, one in _normalizations(rest).items() if not UNUSED.search(keys[0])}
+    for key in {key for pair in pairs for key in pair}:
         del rest[key]
     closeness = {pair: _shared_depth(pair[0], prefix) for pair in pairs}
-    closest = {pairs[p]: p[0] for p in pairs if closeness[p] == max(closeness.values())}
+    depth = max(closeness.values(), default=0)
+    closest = {pairs[pair]: pair[0] for pair in pairs if closeness[pair] == depth}
     if len(closest) > 1:
         raise Refusal(
             f"{path} has several different normalisations: {join_words(closest.values())}. Save "
@@ -259,10 +284,15 @@ def _pop_normalization(rest: StateDict, prefix: str, path: Path) -> Normalizatio
     return next(iter(closest), None)
 
 
-def _extra_weights(rest: StateDict, entry: _Entry, net: nn.Module) -> list[str]:
+def _extra_weights(
+    rest: StateDict, entry: _Entry, entries: list[_Entry], net: nn.Module
+) -> list[str]:
     """The entry's tensors that the model has no place for. A deeper network would have some."""
     buffers = {name for name, _ in net.named_buffers()}  # includes those that it does not save
     children = {key.removeprefix(entry.prefix).partition(".")[0] for key in entry.keys.values()}
+    # An average can stand inside the entry, with its own settings beside it.
+    inner = {_group(other.prefix, entry.prefix) for other in entries} - {entry.prefix}
+    inner -= {entry.prefix + child for child in children}
     extra = []
     for key, tensor in rest.items():
         name = key.removeprefix(entry.prefix)
@@ -277,7 +307,8 @@ def _extra_weights(rest: StateDict, entry: _Entry, net: nn.Module) -> list[str]:
                 and not tensor.dim()
             )
         )
-        if key.startswith(entry.prefix) and is_weight and not is_note:
+        is_own = key.startswith(entry.prefix) and _group(key, entry.prefix) not in inner
+        if is_own and is_weight and not is_note:
             extra.append(key)
     return extra
 

@@ -34,14 +34,24 @@ class Placeholder:
     append = extend = add = _ignore  # the rest of what an unpickler may do to an object
 
     def contents(self) -> dict[object, object]:
-        """The items of a dict-like object, or the weights and the children of a pickled module."""
+        """The weights and the children of a module, or another object's items and attributes."""
         state = vars(self).get("state")
         state = state if isinstance(state, dict) else {}
-        groups = [vars(self).get("items"), *map(state.get, ("_parameters", "_buffers", "_modules"))]
+        of_module = [state.get(name) for name in ("_parameters", "_buffers", "_modules")]
+        groups = of_module if "_modules" in state else [vars(self).get("items"), state]
         return {key: value for g in groups if isinstance(g, dict) for key, value in g.items()}
 
 
 class _Unpickler(pickle.Unpickler):
+    def load(self) -> Any:
+        # The format before torch 1.6 holds each module's source code. torch would compare it with
+        # the class, and a file can make it write the difference to any path.
+        storage: Any = getattr(self, "persistent_load", None)
+        self.persistent_load = lambda pid: (  # type: ignore[method-assign]
+            storage(pid) if pid[0] in ("storage", b"storage") else Placeholder
+        )
+        return super().load()
+
     def find_class(self, module: str, name: str) -> Any:
         # Return new functions each time, because a pickle can set attributes on them.
         match module, name:

@@ -15,7 +15,7 @@ from robustgap.config import absolute_path
 from robustgap.config.compose import Config
 from robustgap.config.grid import folder_name
 from robustgap.config.manifest_rows import row_model
-from robustgap.config.measure_sources import ExternalModel, external_models
+from robustgap.config.measure_sources import ExternalModel
 from robustgap.config.parsing import parse_runtime
 from robustgap.data.load import load_data
 from robustgap.errors import Refusal, one_line
@@ -51,7 +51,7 @@ def measure_models(config: Config, given: list[ExternalModel]) -> None:
         try:
             model = make_model()
             result = measure_external(label, model, load(model.dataset, None), runtime)
-        except (Refusal, RuntimeError) as error:  # torch raises the second, as when out of memory
+        except Exception as error:  # anyone's model can raise anything, and memory can run out
             problems[str(error) if isinstance(error, Refusal) else one_line(error)].append(label)
             continue
         if result.measured.error:

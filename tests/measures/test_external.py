@@ -4,6 +4,7 @@ import copy
 import gzip
 import logging
 import math
+import os
 import shlex
 import sys
 from dataclasses import replace
@@ -18,12 +19,14 @@ from helpers import ROOT, composed, refused, run
 from measures.measuring import KNOWN, digits, trained
 from pytest import approx
 from torch import nn
+from torchvision import transforms
 
 import robustgap
 from robustgap import models
 from robustgap.analysis import read_table
 from robustgap.config.component import Component
 from robustgap.config.identity import content_digest
+from robustgap.config.manifest_rows import row_model
 from robustgap.config.measure_config import MeasureConfig
 from robustgap.config.measure_sources import ExternalModel, external_models
 from robustgap.config.recipe import Attack, Dataset
@@ -166,6 +169,49 @@ def test_results_are_kept_by_weights_data_and_settings(folder, tmp_path, caplog,
 )
 def test_settings_that_would_be_ignored_are_refused(args, message, tmp_path):
     assert message in refused("measure", *args, cwd=tmp_path)
+
+
+class Versioned(nn.Linear):
+    """Like torchvision's MNASNet, it loads only a state dict that has its version."""
+
+    def _load_from_state_dict(self, state, prefix, metadata, *rest):
+        assert metadata["version"] == 1
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+
+def normalizing_net(buffers):
+    first = (models.Normalize if buffers else transforms.Normalize)([0.9], [0.1])
+    return nn.Sequential(first, nn.Flatten(), nn.LazyLinear(12), Versioned(12, 10))
+
+
+@pytest.mark.parametrize("buffers", [True, False])
+def test_a_normalisation_that_the_model_applies_is_not_applied_again(folder, tmp_path, buffers):
+    net, (x, y) = normalizing_net(buffers), digits()
+    loss = nn.functional.cross_entropy(net(x[:96]), y[:96]).item()
+    beside = {"mean": torch.tensor([0.9]), "std": torch.tensor([0.1])}
+    dataset = Dataset("npz", str(tmp_path / "data.npz"), val_size=0, mean=(0.5,), std=(0.5,))
+    dataset = replace(dataset, digest=content_digest(tmp_path / "data.npz"))
+    data = load_data(dataset, None, tmp_path, torch.device("cpu"))
+    model = Component(f"{__name__}.normalizing_net", {"buffers": buffers})
+    measuring = MeasureConfig({"average_ce": KNOWN["average_ce"]}, Attack.of(0.1))
+    for others in {}, beside:
+        torch.save({"net": net.state_dict(), **others}, tmp_path / "m.pt")
+        request = ExternalModel(tmp_path / "m.pt", None, model, dataset, measuring)
+        values = measure_external("m", request, data, Runtime(tmp_path)).measured.values
+        assert values["average_ce"].value == approx(loss, rel=1e-5)
+
+
+def test_a_manifest_cannot_load_a_yaml_file_by_its_path(tmp_path):
+    (tmp_path / "other.yaml").write_text("# @package _global_\nmodel:\n  _target_: os.getcwd\n")
+    path = os.path.relpath(tmp_path / "other", ROOT / "conf" / "dataset")
+    config = composed("manifest=m.csv", verb="measure")
+    for cells in (
+        {"dataset": path},
+        {"settings": f"dataset@_global_={path}"},
+        {"model.width": r"$\{seed\}"},
+    ):
+        with pytest.raises(Refusal, match="manifest"):
+            row_model(config, {"checkpoint": "m.pt", **cells}, tmp_path)
 
 
 def test_robustbench_says_what_it_needs(tmp_path, monkeypatch):

@@ -230,3 +230,42 @@ def test_a_folders_checkpoints_are_known_by_their_content(model, tmp_path, caplo
     (tmp_path / "a.pt.log").write_text("epoch 1")
     assert list(find_checkpoints(tmp_path)) == ["a.pt.best", "b.model", "c"]
     assert "a.pt.log and data.npz" in caplog.text
+
+
+def test_averages_in_objects_or_under_names_without_dots_are_entries(model, tmp_path):
+    average, raw, path = model.state_dict(), new().state_dict(), tmp_path / "m.pt"
+    underscored = {f"ema_{key.replace('.', '_')}": tensor for key, tensor in average.items()}
+    joined = {key.replace(".", ""): tensor for key, tensor in average.items()}
+    for entry, content in {
+        "ema.shadow": {"model": raw, "ema": types.SimpleNamespace(shadow=average)},
+        "state_dict.ema": {"state_dict": raw | underscored},
+        "model_ema": prefixed(raw, "model.") | prefixed(joined, "model_ema."),
+        "best": {"last": average, "best": average, "first": raw},
+        "top": average | prefixed(raw, "ema.module.") | {"ema.decay": torch.tensor(0.9)},
+    }.items():
+        torch.save(content, path)
+        with pytest.raises(Refusal, match="2 different sets"):
+            loaded(path, model)
+        loaded(path, model, entry)
+
+
+def test_a_chosen_entry_is_not_completed_with_another_entrys_weights(model, tmp_path):
+    state, path = model.state_dict(), tmp_path / "m.pt"
+    name, _ = next(model.named_parameters())
+    torch.save({"raw": {key: state[key] for key in state if key != name}, "ema": state}, path)
+    with pytest.raises(Refusal, match=f"lacks {name}"):
+        loaded(path, model, "raw")
+
+
+def test_the_mean_of_a_metric_is_no_normalisation(model, tmp_path):
+    accuracy = {"mean": torch.tensor(0.9), "std": torch.tensor(0.1)}
+    torch.save({"model": model.state_dict(), "val_acc": accuracy}, tmp_path / "m.pt")
+    assert loaded(tmp_path / "m.pt", model) is None
+
+
+def test_an_entire_model_in_the_old_format_loads_without_a_look_at_its_source(model, tmp_path):
+    optimizer = torch.optim.Adam(model.parameters())
+    content = {"net": model, "optimizer": optimizer}
+    torch.save(content, tmp_path / "m.pt", _use_new_zipfile_serialization=False)
+    with warnings.catch_warnings(action="error"):
+        loaded(tmp_path / "m.pt", model)
