@@ -12,7 +12,7 @@ from robustgap import devices
 from robustgap.calibration import workload
 from robustgap.config import Runtime
 from robustgap.config.compose import compose
-from robustgap.config.parsing import parse_recipe
+from robustgap.config.recipe_parsing import parse_recipe
 from robustgap.models import fast_convs
 
 

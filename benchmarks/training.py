@@ -21,7 +21,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from robustgap import devices, models
 from robustgap.config.compose import compose
 from robustgap.config.conf_files import read_conf
-from robustgap.config.parsing import parse_component, parse_recipe
+from robustgap.config.parsing import parse_component
+from robustgap.config.recipe_parsing import parse_recipe
 from robustgap.config.runtime import Runtime
 from robustgap.models.memory_format import set_memory_format
 from robustgap.scheduling import flops

@@ -5,6 +5,9 @@ defaults:
   - model: resnet18
   - method: at
   - optimizer: sgd
+  - schedule: step
+  - averaging: none
+  - regularizer: none
   - batch_size: "128"
   - aug: crop_flip
   - extra_data: none
@@ -19,8 +22,12 @@ steps: 10 # the number of steps of the training attack
 step_size: null # null means eps/4, or eps if steps is 1
 epochs: 200
 lr: 0.1 # the initial learning rate
-milestones: [0.5, 0.75] # fractions of the epochs after which the learning rate drops
+milestones: [0.5, 0.75] # fractions of the epochs after which schedule=step drops the rate
 lr_decay: 0.1 # the factor by which it drops
+label_smoothing: 0 # in the method's cross-entropy, and not in the attack's
+optimizer:
+  clip: null # the largest norm of all gradients together
+  decay_norms: true # false exempts biases and normalisation layers from weight decay
 seed: 0 # for the initial weights, the batches and the attacks
 precision: auto # auto, fp32 or bf16
 select_on: val # the images that choose the best epoch: val or test
@@ -39,6 +46,7 @@ extra_data:
   name: null # set by extra_data=OPTION
   path: null # the file, for npz and carmon
   size: null # null means all extra images
+  share: 0.5 # of each batch
 
 probe: # how models are measured
   examples: 5000 # the number of training images that the measures use

@@ -10,6 +10,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from robustgap.config import Plan, conf_files, grid
+from robustgap.config.component import add_import_paths
 from robustgap.config.compose import CONFIG_ERRORS, Config, explain, run_app
 from robustgap.config.overrides import parse_command_line
 from robustgap.config.parsing import parse_runtime
@@ -32,6 +33,7 @@ def run(
 
     def task(config: Config) -> None:
         _log_to_terminal()  # here, because a launcher may run the task in another process
+        add_import_paths(config.raw["import_paths"])
         # Errors are caught here too, or Hydra would add a line of its own. A launcher's job must
         # raise instead, because the command that waits for it does not see an exit status.
         with nullcontext() if "SUBMITIT_FOLDER" in os.environ else _errors_as_messages():

@@ -2,3 +2,4 @@
 _target_: robustgap.models.resnet
 depth: 18
 width: 64
+activation: relu # relu, silu or gelu

@@ -2,3 +2,4 @@
 _target_: robustgap.models.tiny_preact
 depth: 2
 width: 16
+activation: relu # relu, silu or gelu

@@ -2,3 +2,4 @@
 _target_: robustgap.models.wide_resnet
 depth: 28
 width: 10
+activation: relu # relu, silu or gelu

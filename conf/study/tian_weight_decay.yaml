@@ -5,5 +5,4 @@ defaults:
   - _self_
 
 grid:
-  optimizer:
-    weight_decay: [1e-4, 5e-4, 1e-3]
+  optimizer.weight_decay: [1e-4, 5e-4, 1e-3]

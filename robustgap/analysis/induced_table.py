@@ -80,6 +80,6 @@ def correlations(table: pd.DataFrame, variant: str) -> pd.DataFrame:
             taus = pd.Series([tau(x, y, variant) for x, y in series], dtype=float).dropna()
             results.append(
                 {"measure": first, "target": second, "statistic": "trajectory", "epochs": epochs}
-                | {"value": taus.mean(), "std": taus.std(ddof=0), "n": len(taus)}
+                | {"value": taus.mean(), "std": taus.std(), "n": len(taus)}
             )
     return pd.DataFrame(results)

@@ -42,6 +42,13 @@ class StudyInfo:
     notes: tuple[str, ...] = ()
     samples: Mapping[str, str] = field(default_factory=dict)  # by measure
     caveats: Mapping[str, str] = field(default_factory=dict)  # by measure
+    best_epochs: Mapping[str, int | None] = field(default_factory=dict)  # by run id
+    history_images: Mapping[str, str] = field(default_factory=dict)  # their number, by split
+
+    def images_of(self, split: str) -> str:
+        """How many images a curve of the history was computed on."""
+        count = self.history_images.get(split)
+        return f"{count} images" if count else "size not recorded"
 
 
 def collect_study(
@@ -54,13 +61,21 @@ def collect_study(
     rows: list[dict[str, Any]] = []
     problems: list[Problem] = []
     histories, measured, precisions = {}, defaultdict(list), Counter[str]()
+    best_epochs, images = {}, defaultdict(list)
     for task, status in zip(plan.tasks, statuses, strict=True):
         problems += [Problem(task.id, describe(task.labels), *note) for note in _problems(status)]
         if status.state in ("damaged", "diverged") or status.stage == "train":
             continue
         run = Run.at(out, task.id)
         histories[task.id] = pd.DataFrame(run.history())
-        precisions[str(run.started().get("precision_used"))] += 1
+        record, result = run.started(), run.result()
+        precisions[str(record.get("precision_used"))] += 1
+        best_epochs[task.id] = result.best_epoch if result else None
+        for start in record.get("starts", []):
+            # Release 0.1 did not record the subsets' sizes.
+            known = {"val": record["sizes"]["val"]} if task.recipe.selection.split == "val" else {}
+            for split, count in start.get("history_images", known).items():
+                images[split].append(count)
         for cell in cells[task.id]:
             targets: Values = {}
             measures: Values = {}
@@ -82,6 +97,8 @@ def collect_study(
         histories=histories,
         problems=tuple(problems),
         notes=tuple(_notes(rows, precisions)),
+        best_epochs=best_epochs,
+        history_images={split: format_range(counts) for split, counts in images.items()},
         samples={name: text for name, text in samples.items() if text},
         caveats={name: text for name, stored in measured.items() if (text := _caveats(stored))},
     )

@@ -46,7 +46,7 @@ class Model:
         """The baseline recipe. It has a built-in method if possible, and the longest attack."""
         recipe = max(
             (task.recipe for task in self.tasks),
-            key=lambda r: (r.method.built_in, r.attack.steps if r.attack else 0, -flops.passes(r)),
+            key=lambda r: (r.has_known_step, r.attack.steps if r.attack else 0, -flops.passes(r)),
         )
         middle = self.batch_sizes[(len(self.batch_sizes) - 1) // 2]
         return dataclasses.replace(recipe, batch_size=middle, induced=None)
@@ -90,7 +90,7 @@ def calibrate(
             profile.overhead["report"] = report.value or 0
 
     timed = [(model, profile.models[model.key]) for model in models if model.key in profile.models]
-    modes = [pair for pair in timed if runtime.compile and pair[0].reference.method.built_in]
+    modes = [pair for pair in timed if runtime.compile and pair[0].reference.has_known_step]
     for model, timing in modes if on_gpu else ():
         _try_mode(model, timing, "graph", left() / (2 * len(modes)), runtime)
     for model, timing in timed:

@@ -51,7 +51,7 @@ def new_step(recipe: Recipe, data: Data, precision: str | None = None) -> Step:
     model = create_model(recipe, data)
     recipe = dataclasses.replace(recipe, attack=recipe.attack and tiny(recipe.attack))
     precision = precision or precision_of(recipe, model, data)
-    return Step(model, recipe, precision, data.train.batch(slice(0, 2))[0])
+    return Step(model, recipe, precision, data.train.batch(slice(0, 2))[0], len(data.train))
 
 
 def stepping(step: Step, data: Data, size: int) -> Callable[[], Tensor]:

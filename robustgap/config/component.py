@@ -1,4 +1,4 @@
-"""A function named by `_target_`, with its settings: a model, a method or a measure."""
+"""A function named by `_target_`, with its settings: a model, a method, a measure, and so on."""
 
 import inspect
 import sys
@@ -9,6 +9,9 @@ from importlib import import_module
 from typing import Any
 
 from robustgap.errors import Refusal, suggest
+
+STEP_DECAY = "robustgap.training.step_decay"
+TIMM = "robustgap.models.timm_model"
 
 
 def add_import_paths(folders: Iterable[object]) -> None:
@@ -21,6 +24,14 @@ class Component:
     target: str
     params: dict[str, Any] = field(default_factory=dict)
     revision: int | None = None  # its author increases this when the function's results change
+
+    def __hash__(self) -> int:
+        return hash(self.target)
+
+    @property
+    def is_own_architecture(self) -> bool:
+        """Whether this model's code is the package's, and so needs no checks."""
+        return self.built_in and self.target != TIMM
 
     @property
     def built_in(self) -> bool:

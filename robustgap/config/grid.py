@@ -8,23 +8,22 @@ import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 from robustgap.config import Cell, Labels, MeasureConfig, Plan, Recipe, Task
+from robustgap.config.component import STEP_DECAY
 from robustgap.config.compose import Config, compose, resolve
 from robustgap.config.conf_files import read_conf, reads_path
+from robustgap.config.factors import GROUPS, RECIPE_KEYS, Level, read_factors, setting_key
 from robustgap.config.induced_plan import add_induced_runs
-from robustgap.config.overrides import SWITCH
-from robustgap.config.parsing import parse_checkpoint, parse_measure_config, parse_recipe
-from robustgap.config.schema import Settings, parse_fraction
-from robustgap.errors import Refusal, suggest
+from robustgap.config.parsing import parse_checkpoint, parse_measure_config
+from robustgap.config.recipe_parsing import applies, parse_recipe
+from robustgap.config.schema import Settings
+from robustgap.errors import Refusal
 
-GROUPS = ("dataset", "model", "method", "optimizer", "aug", "extra_data", "early_stop")
-RECIPE_KEYS = (
-    *GROUPS,
-    *("batch_size", "eps", "norm", "steps", "step_size", "epochs", "lr", "milestones"),
-    *("lr_decay", "seed", "precision", "select_on", "keep_epochs"),
-)
+# A run's labels leave these groups out while they are at their defaults.
+OPTIONAL = {"schedule": "step", "averaging": "none", "regularizer": "none"}
 PLAN_KEYS = (*RECIPE_KEYS, "grid", "measures", "probe", "induced")
 
 
@@ -32,7 +31,7 @@ def single_task(config: Config) -> Task:
     """The one run that a command's settings describe."""
     settings = config.settings
     recipe = parse_recipe(settings)
-    _check_paths(settings, [recipe])
+    _check_used(config, [recipe])
     return Task(
         recipe,
         _labels(config.choices, recipe),
@@ -55,17 +54,19 @@ def folder_name(name: Any) -> str:
 
 
 def expand(config: Config) -> Plan:
-    name, grid = study_name(config), _grid(config)
+    name, grid = study_name(config), read_factors(config)
     factors = tuple(factor for factor in grid if factor != "seed")
+    # The analysis pools several eps only if eps is a factor.
+    sets_eps = any("eps" in level.settings for key in grid.keys() - {"eps"} for level in grid[key])
     tasks: dict[str, Task] = {}
     cells: dict[tuple[str, str], Cell] = {}
     measurings: dict[str, MeasureConfig] = {}
     for levels, choices, settings in _combinations(config, grid):
         recipe = parse_recipe(settings)
         checkpoint = parse_checkpoint(settings, recipe)
-        shown = {factor: parse_fraction(levels[factor]) for factor in factors}
-        if recipe.attack is None:
-            shown |= dict.fromkeys(shown.keys() & {"steps", "step_size"})
+        shown = {factor: levels[factor] for factor in factors}
+        if sets_eps:
+            shown["eps"] = recipe.selection.attack.eps
         if recipe.id not in tasks:
             key = repr((settings["probe"], settings.get("measures"), recipe.selection.attack))
             if key not in measurings:
@@ -84,31 +85,46 @@ def expand(config: Config) -> Plan:
             task = tasks[recipe.id]
             tasks[recipe.id] = replace(task, checkpoints=(*task.checkpoints, checkpoint))
     settings = config.settings
-    _check_paths(settings, [task.recipe for task in tasks.values()])
+    _check_used(config, [task.recipe for task in tasks.values()])
     paper_grid = bool(settings["paper_grid"]) and not _differs_from_paper(config, grid)
+    factors += ("eps",) * sets_eps
     plan = Plan(name, factors, tuple(tasks.values()), tuple(cells.values()), paper_grid)
     return plan if settings["induced"] is None else add_induced_runs(plan, config)
 
 
-def _differs_from_paper(config: Config, grid: dict[str, list[Any]]) -> bool:
+def _differs_from_paper(config: Config, grid: dict[str, list[Level]]) -> bool:
     """Whether the command line changes the paper's grid, beyond narrowing it or adding seeds."""
     paper = read_conf("study", "kim2023")["grid"]
-    harmless = {*map(_key, grid), "seed", "precision", "extra_data.path", "measures", "probe.seed"}
+    harmless = {
+        *map(setting_key, grid),
+        "seed",
+        "precision",
+        "extra_data.path",
+        "measures",
+        "probe.seed",
+    }
     changed = {o.key.lstrip("~") for o in config.overrides_of(PLAN_KEYS) if o.root != "grid"}
     if changed - harmless:
         return True
     return any(
-        level not in paper.get(factor, ())
+        level.name not in paper.get(factor, ())
         for factor in grid.keys() - {"seed"}
         for level in grid[factor]
     )
 
 
-def _check_paths(settings: Settings, recipes: list[Recipe]) -> None:
-    """Refuse a path that no run reads, or the user would unknowingly train on other data."""
+def _check_used(config: Config, recipes: list[Recipe]) -> None:
+    """Refuse a setting that no run uses, or the user would unknowingly train something else."""
+    settings = config.settings
+    for key in filter(config.given, ("milestones", "lr_decay")):
+        if all(recipe.schedule and recipe.schedule.target != STEP_DECAY for recipe in recipes):
+            raise Refusal(f"{key} is a setting of schedule=step only. Remove it.")
+    if config.given("extra_data.share") and not any(recipe.extra_data for recipe in recipes):
+        raise Refusal("extra_data.share is given, but no extra data is chosen. Add extra_data=.")
     if settings["extra_data"]["path"] and not any(recipe.extra_data for recipe in recipes):
         raise Refusal("extra_data.path is given, but no extra data is chosen. Add extra_data=npz.")
-    if settings["dataset"]["path"] and not any(reads_path(r.dataset.name) for r in recipes):
+    readers = [r for r in recipes if r.dataset.function or reads_path(r.dataset.name)]
+    if settings["dataset"]["path"] and not readers:
         raise Refusal(
             f"dataset={recipes[0].dataset.name} does not read dataset.path. Give dataset=npz or "
             "dataset=folder for your own images, or data_dir for the folder of downloaded data."
@@ -118,59 +134,55 @@ def _check_paths(settings: Settings, recipes: list[Recipe]) -> None:
 def _labels(choices: dict[str, Any], recipe: Recipe) -> Labels:
     if choices["aug"] == "none" and recipe.aug:
         raise Refusal("aug=none would augment with these settings. Leave it out of the grid.")
-    labels: Labels = {group: choices[group] for group in GROUPS if group != "early_stop"}
+    labels: Labels = {
+        group: choices[group]
+        for group in GROUPS
+        if group != "early_stop" and choices[group] != OPTIONAL.get(group)
+    }
     steps = recipe.attack.steps if recipe.attack else None
     return labels | {"steps": steps, "batch_size": recipe.batch_size, "seed": recipe.seed}
 
 
-def _grid(config: Config) -> dict[str, list[Any]]:
-    """Each factor's levels. An override such as `steps=1` fixes that factor at one level."""
-    grid = dict(_flatten(config.settings["grid"] or {}))
-    for factor, levels in grid.items():
-        if factor.partition(".")[0] not in RECIPE_KEYS:
-            raise Refusal(f"grid.{factor} is not a factor. {suggest(factor, RECIPE_KEYS)}")
-        if not levels:
-            raise Refusal(f"grid.{factor} has no levels. Give some, or grid.{factor}=null.")
-        if config.given(_key(factor)):
-            if config.given(f"grid.{factor}"):
-                raise Refusal(f"Both {factor} and grid.{factor} are given. Keep one of them.")
-            group = config.choices[factor] if factor in GROUPS else None
-            grid[factor] = [group or _get(config.raw, _key(factor))]
-        elif factor == "early_stop":  # YAML reads a bare `on` as true
-            grid[factor] = [SWITCH.get(str(level).lower(), level) for level in levels]
-    return grid
-
-
-def _flatten(node: Settings, prefix: str = "") -> Iterator[tuple[str, list[Any]]]:
-    for key, value in node.items():
-        if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{key}.")
-        elif value is not None:
-            yield f"{prefix}{key}", value if isinstance(value, list) else [value]
-
-
 def _combinations(
-    config: Config, grid: dict[str, list[Any]]
+    config: Config, grid: dict[str, list[Level]]
 ) -> Iterator[tuple[dict[str, Any], dict[str, Any], Settings]]:
-    """Each cell's levels, group choices and resolved settings."""
+    """Each cell's level names, group choices and resolved settings.
+
+    A level is None in a cell that its factor does not apply to.
+    """
     # A dataset brings defaults for the other groups, so it is composed first.
-    for dataset in grid.get("dataset", [config.choices["dataset"]]):
-        base = _with_option(config, "dataset", dataset)
-        changes = {
-            (group, option): _changes(base.raw, _with_option(base, group, option).raw)
-            for group in grid.keys() & GROUPS
-            if group != "dataset"
-            for option in grid[group]
-        }
-        rest = {factor: levels for factor, levels in grid.items() if factor != "dataset"}
-        for combination in itertools.product(*rest.values()):
-            levels = {"dataset": dataset, **dict(zip(rest, combination, strict=True))}
-            raw = dict(base.raw)
-            for group in GROUPS:
-                raw |= changes.get((group, levels.get(group)), {})
-            for factor in sorted(levels.keys() - GROUPS):
-                raw = _with_value(raw, _key(factor), levels[factor], factor)
-            yield levels, base.choices | levels, resolve(raw)
+    base_of = cache(partial(_with_option, config, "dataset"))
+
+    @cache
+    def changes(dataset: str, group: str, option: str) -> Settings:
+        base = base_of(dataset)
+        other = _with_option(base, group, option).raw
+        return {key: value for key, value in other.items() if base.raw.get(key) != value}
+
+    order = sorted(grid, key=lambda factor: factor != "dataset")
+    used = set()
+    for combination in itertools.product(*(grid[factor] for factor in order)):
+        given = {key: value for level in combination for key, value in level.settings.items()}
+        dataset = given.get("dataset", config.choices["dataset"])
+        raw = dict(base_of(dataset).raw)
+        for group in (group for group in GROUPS[1:] if group in given):
+            raw |= changes(dataset, group, given[group])
+        applied = {key for key in given if key in GROUPS or applies(setting_key(key), raw)}
+        for key in sorted(applied.difference(GROUPS)):
+            raw = _with_value(raw, setting_key(key), given[key])
+        names = {}
+        for factor, level in zip(order, combination, strict=True):
+            is_idle = factor in level.settings and not applied & level.settings.keys()
+            names[factor] = None if is_idle else level.name
+            used |= {(factor, str(level.name), key) for key in applied & level.settings.keys()}
+        yield names, base_of(dataset).choices | given, resolve(raw)
+    for factor, levels in grid.items():
+        for name, key in ((level.name, key) for level in levels for key in level.settings):
+            # A study's own `steps` may be left over when its methods are narrowed to `standard`.
+            if (factor, str(name), key) not in used and "." in key:
+                raise Refusal(
+                    f"grid.{factor} sets {key}, which none of its runs has. Check the key."
+                )
 
 
 def _with_option(config: Config, group: str, option: Any) -> Config:
@@ -180,23 +192,7 @@ def _with_option(config: Config, group: str, option: Any) -> Config:
     return compose(config.verb, [*overrides, f"{group}='{option}'"])
 
 
-def _changes(base: Settings, other: Settings) -> Settings:
-    return {key: value for key, value in other.items() if base.get(key) != value}
-
-
-def _key(factor: str) -> str:
-    return "batch_size.size" if factor == "batch_size" else factor
-
-
-def _get(node: Any, key: str) -> Any:
-    for part in key.split("."):
-        node = node[part]
-    return node
-
-
-def _with_value(node: Any, key: str, value: Any, factor: str) -> Settings:
+def _with_value(node: Any, key: str, value: Any) -> Settings:
     """A copy of `node` with one dotted key replaced."""
     first, _, rest = key.partition(".")
-    if not isinstance(node, dict) or first not in node:
-        raise Refusal(f"grid.{factor} names a setting that not every run of the study has.")
-    return node | {first: _with_value(node[first], rest, value, factor) if rest else value}
+    return node | {first: _with_value(node[first], rest, value) if rest else value}

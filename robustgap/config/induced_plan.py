@@ -12,7 +12,15 @@ from robustgap.config.measure_config import MeasureConfig
 from robustgap.config.parsing import built_in_measures, parse_component
 from robustgap.config.plan import Cell, Plan, Task
 from robustgap.config.recipe import Attack, Induced, Recipe, Selection, epoch_checkpoint
-from robustgap.config.schema import Milestones, NonNegativeFloat, PositiveInt, Settings, parse_group
+from robustgap.config.schema import (
+    Milestones,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    Settings,
+    parse,
+    parse_group,
+)
 from robustgap.errors import Refusal
 
 NO_ATTACK = Attack.of(0.0)
@@ -72,13 +80,25 @@ def clean_measures() -> MeasureConfig:
 
 def _control(parent: Recipe, settings: Settings) -> Recipe:
     induced = parse_group(_InducedTraining, settings, "induced")
+    optimizer = replace(parent.optimizer, weight_decay=induced.weight_decay, rho=None)
+    if optimizer.function:
+        raise Refusal(
+            "induced.weight_decay cannot be passed to your own optimizer. Use a built-in one."
+        )
     return replace(
         parent,
         method=parse_component("method", {"_target_": "robustgap.training.standard"}),
         attack=None,
         aug=None,
         extra_data=None,
-        optimizer=replace(parent.optimizer, weight_decay=induced.weight_decay, rho=None),
+        optimizer=optimizer,
+        schedule=None,
+        lr_decay=parse(PositiveFloat, settings["lr_decay"], "lr_decay")
+        if parent.schedule
+        else parent.lr_decay,
+        averaging=None,
+        regularizer=None,
+        label_smoothing=None,
         lr=induced.lr,
         milestones=induced.milestones,
         epochs=induced.epochs,

@@ -74,7 +74,9 @@ def stored_task(config: Config, recipe: Recipe, labels: Labels, has_best: bool) 
                 f"run=ID fixes the recipe, so {override} cannot apply. To evaluate at another "
                 "eps, give probe.eps."
             )
-    _check_model_is_trusted(recipe.model.target, labels, config)
+    _check_trusted("model", recipe.model.target, labels, config)
+    if recipe.dataset.function:
+        _check_trusted("dataset", recipe.dataset.function.target, labels, config)
     if settings["dataset"]["path"]:
         recipe = replace(recipe, dataset=replace(recipe.dataset, path=settings["dataset"]["path"]))
     if recipe.induced and not config.given("measures"):
@@ -85,16 +87,19 @@ def stored_task(config: Config, recipe: Recipe, labels: Labels, has_best: bool) 
     return Task(recipe, labels, (checkpoint,), measuring)
 
 
-def _check_model_is_trusted(target: str, labels: Labels, config: Config) -> None:
-    """A run folder may come from anyone, so its model runs only if the user's settings name it."""
-    if target.rpartition(".")[0] == "robustgap.models" or target == config.raw["model"]["_target_"]:
+def _check_trusted(group: str, target: str, labels: Labels, config: Config) -> None:
+    """Anyone may have written a run folder, so its function runs only if the user names it."""
+    if target.rpartition(".")[0] == "robustgap.models" or target == config.raw[group].get(
+        "_target_"
+    ):
         return
-    if not config.overrides_of(["model"]):
+    if not config.given(group):
         with suppress(OSError):  # Hydra's error for an option that it cannot find
-            labelled = compose(config.verb, [f"model='{labels['model']}'"])
-            if target == labelled.raw["model"]["_target_"]:
+            labelled = compose(config.verb, [f"{group}='{labels[group]}'"])
+            if target == labelled.raw[group].get("_target_"):
                 return
+    other = f", or model._target_={target} if you trust it" if group == "model" else ""
     raise Refusal(
-        f"This run's model comes from {target}, which your settings do not name. Give the "
-        f"--config-dir that it was trained with, or model._target_={target} if you trust it."
+        f"This run's {group} comes from {target}, which your settings do not name. Give the "
+        f"--config-dir that it was trained with{other}."
     )

@@ -18,6 +18,8 @@ TEXT_LISTS = {"factors", "columns"}
 SWITCH = {"true": "on", "yes": "on", "1": "on", "false": "off", "no": "off", "0": "off"}
 # Hydra warns about a file that has its plug-in's name, so our file is named differently.
 HYDRA_LAUNCHER, OUR_LAUNCHER = "hydra/launcher=submitit_slurm", "hydra/launcher=slurm"
+# OmegaConf cannot hold both grid.method and grid.method.beta, so the second becomes a flat key.
+FLAT = "__"
 ASSIGNMENT = re.compile(r"(?P<prefix>\+{0,2})(?P<key>[\w.]+)=(?P<value>.*)", re.DOTALL)
 
 
@@ -27,7 +29,8 @@ class Override(str):
     @property
     def key(self) -> str:
         """In the example, `optimizer.rho`."""
-        return self.lstrip("+").partition("=")[0]
+        key = self.lstrip("+").partition("=")[0]
+        return key.replace(FLAT, ".").rstrip(".") if key.startswith("grid.") else key
 
     @property
     def value(self) -> str:
@@ -105,6 +108,8 @@ def _rewrite(prefix: str, key: str, value: str, folders: list[Path], is_sweep: b
     if key.startswith("grid."):
         prefix = "++"  # adds the factor if the study does not have it
         value = value if value.startswith(("[", "{")) or value == "null" else f"[{value}]"
+        if "." in group or (group not in known_keys() and value.startswith("[")):
+            key = f"grid.{group.replace('.', FLAT)}{FLAT}"
     return f"{prefix}{key}={value}"
 
 

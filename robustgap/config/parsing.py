@@ -2,61 +2,29 @@
 
 import math
 import re
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
-
 from robustgap.config import Attack, Component, Dataset, ExtraData, Recipe, Runtime, schema
 from robustgap.config.analysis import ANALYSIS_KEYS, AnalysisSettings
+from robustgap.config.component import TIMM
 from robustgap.config.conf_files import group_options, read_conf
 from robustgap.config.identity import content_digest
 from robustgap.config.measure_config import ERRORS, GapAttack, MeasureConfig, Sampling
-from robustgap.config.recipe import USER_FILES, AugmentationConfig, OptimizerConfig, Selection
+from robustgap.config.recipe import USER_FILES
 from robustgap.config.schema import ANY_CASE, Flag, PositiveInt, Settings, check_group, parse
 from robustgap.errors import Refusal
 
 MEASURE_FILES = ("errors", "kim2023", "dispersion", "autoattack")
-METHODS = group_options("method")
 PROBE_KEYS = (*schema.field_names(Sampling), "eps", "steps", "step_size", "restarts", "attack")
-VARIANTS = {"raw_shortcut": False, "final_bn": True}  # of built-in models, with their defaults
+# The variants of the built-in models, with their defaults.
+VARIANTS = {"raw_shortcut": False, "final_bn": True, "activation": "relu"}
 COUNTS = ("draws", "steps", "points", "batch_size")  # the measures' settings that are integers
 
 Norm = Annotated[Literal["linf", "l2"], ANY_CASE]
-Split = Annotated[Literal["val", "test"], ANY_CASE]
+Activation = Annotated[Literal["relu", "silu", "gelu"], ANY_CASE]
 Checkpoint = Annotated[Literal["best", "last"], ANY_CASE]
-LossWeight = Annotated[schema.FiniteFloat, Field(ge=0)]
-
-
-def parse_recipe(settings: Settings) -> Recipe:
-    method = dict(settings["method"])
-    method_attacks = parse(Flag, method.pop("attacks", True), "method.attacks")
-    attack, aug = parse_attack(settings), schema.parse_group(AugmentationConfig, settings, "aug")
-    batch_size = check_group("batch_size", settings.get("batch_size"), ["size"])["size"]
-    epochs = parse(PositiveInt, settings["epochs"], "epochs")
-    recipe = schema.parse_fields(
-        Recipe,
-        settings | {"batch_size": batch_size},
-        dataset=parse_dataset(settings),
-        extra_data=parse_extra_data(settings),
-        aug=aug if aug.padding or aug.flip else None,
-        model=parse_model(settings),
-        method=_parse_method(method),
-        attack=attack if method_attacks else None,
-        optimizer=schema.parse_group(OptimizerConfig, settings, "optimizer"),
-        selection=Selection(
-            parse(Split, settings["select_on"], "select_on"),
-            Attack.of(attack.eps, norm=attack.norm),
-        ),
-        keep_epochs=_parse_keep_epochs(settings["keep_epochs"], epochs),
-        induced=None,
-        revision=Recipe.revision,
-    )
-    if recipe.extra_data and recipe.batch_size == 1:
-        raise Refusal("Extra data fills half of each batch, so it needs batch_size=2 or more.")
-    if recipe.optimizer.algorithm == "adam" and recipe.optimizer.momentum is not None:
-        raise Refusal("Adam has no optimizer.momentum. Remove it, or give optimizer=sgd.")
-    return recipe
 
 
 def parse_checkpoint(settings: Settings, recipe: Recipe) -> str:
@@ -104,25 +72,43 @@ def parse_component(key: str, node: Any) -> Component:
 
 def parse_model(settings: Settings) -> Component:
     model = parse_component("model", settings["model"])
-    if not model.built_in:
+    if model.target == TIMM and not re.fullmatch(r"[\w.]+", str(model.params.get("name") or "")):
+        raise Refusal("model=timm needs the name of an architecture, as in model.name=resnet18.")
+    if not model.is_own_architecture:
         return model
     given = {
         key: value
         for key, value in model.params.items()
         if value is not None or key not in VARIANTS
     }
-    types = {key: Flag if key in VARIANTS else PositiveInt for key in given}
-    params = _check_params(replace(model, params=given), "model", types)
+    types: Settings = {key: Flag if key in VARIANTS else PositiveInt for key in given}
+    types["activation"] = Activation
+    params = check_params(replace(model, params=given), "model", types)
     # A variant's default is left out, so that stating it changes no id.
-    return replace(model, params={k: v for k, v in params.items() if v is not VARIANTS.get(k)})
+    return replace(model, params={k: v for k, v in params.items() if v != VARIANTS.get(k)})
 
 
 def parse_dataset(settings: Settings) -> Dataset:
-    return _parse_data(Dataset, settings, "dataset")
+    node = check_group("dataset", settings.get("dataset"))
+    if "_target_" not in node:
+        return _parse_data(Dataset, node, "dataset", function=None)
+    node, rest = split_node(node, set(schema.field_names(Dataset)) - {"digest", "function"})
+    function = parse_component("dataset", rest)
+    name = function.target.rpartition(".")[2] if node["name"] == "???" else node["name"]
+    if name in group_options("dataset"):
+        raise Refusal(f"The data set '{name}' is built in. Give yours another dataset.name.")
+    return _parse_data(Dataset, node | {"name": name}, "dataset", function=function)
 
 
 def parse_extra_data(settings: Settings) -> ExtraData | None:
-    return _parse_data(ExtraData, settings, "extra_data")
+    extra = _parse_data(ExtraData, settings.get("extra_data"), "extra_data")
+    return replace(extra, share=None) if extra and extra.share == 0.5 else extra
+
+
+def split_node(node: Settings, keys: Collection[str]) -> tuple[Settings, Settings]:
+    """The settings among `keys`, and the others, which belong to a `_target_`."""
+    ours = {key: value for key, value in node.items() if key in keys}
+    return ours, {key: value for key, value in node.items() if key not in keys}
 
 
 def parse_runtime(settings: Settings) -> Runtime:
@@ -155,15 +141,6 @@ def built_in_measures(*options: str) -> dict[str, Component]:
     return {name: parse_component(name, node) for entries in listed for name, node in entries}
 
 
-def _parse_method(node: Settings) -> Component:
-    method = parse_component("method", node)
-    name = method.target.rpartition(".")[2]
-    if name in METHODS:
-        keys = read_conf("method", name).keys() - {"_target_", "attacks"}
-        _check_params(method, "method", dict.fromkeys(keys, LossWeight))
-    return method
-
-
 def _parse_measure(key: str, node: Any) -> Component:
     """A setting has the type of its default in conf/measures/. It is hashed as it was given."""
     measure = parse_component(key, node)
@@ -172,11 +149,11 @@ def _parse_measure(key: str, node: Any) -> Component:
         for name, default in listed.params.items() if listed.target == measure.target else ():
             kind = {bool: Flag, str: Any, type(None): PositiveInt | None}.get(type(default))
             types[name] = PositiveInt if name in COUNTS else kind or schema.NonNegativeFloat
-    _check_params(measure, key, types)
+    check_params(measure, key, types)
     return measure
 
 
-def _check_params(part: Component, key: str, types: Settings) -> Settings:
+def check_params(part: Component, key: str, types: Settings) -> Settings:
     """Return a built-in function's checked settings, so that a mistake is found before any job."""
     if not part.built_in:
         return part.params
@@ -184,18 +161,8 @@ def _check_params(part: Component, key: str, types: Settings) -> Settings:
     return {name: parse(types[name], value, f"{key}.{name}") for name, value in given.items()}
 
 
-def _parse_keep_epochs(value: Any, epochs: int) -> tuple[int, ...] | None:
-    if not isinstance(value, list):
-        every = parse(PositiveInt | None, value, "keep_epochs")
-        return tuple(range(0, epochs + 1, every)) if every else None
-    kept = sorted(parse(set[schema.NonNegativeInt], value, "keep_epochs"))
-    if kept and kept[-1] > epochs:
-        raise Refusal(f"keep_epochs asks for epoch {kept[-1]} of a run with epochs={epochs}.")
-    return tuple(kept) or None
-
-
-def _parse_data(kind: Any, settings: Settings, key: str) -> Any:
-    node = check_group(key, settings.get(key), set(schema.field_names(kind)) - {"digest"})
+def _parse_data(kind: Any, node: Any, key: str, **parsed: Any) -> Any:
+    node = check_group(key, node, set(schema.field_names(kind)) - {"digest", "function"})
     if kind is ExtraData and node["name"] is None:
         return None
     path, digest = None if node["path"] is None else schema.absolute_path(node["path"]), None
@@ -205,4 +172,6 @@ def _parse_data(kind: Any, settings: Settings, key: str) -> Any:
         if not path.exists():
             raise Refusal(f"{key}.path is {path}, which does not exist.")
         digest = content_digest(path)
-    return schema.parse_fields(kind, node, f"{key}.", path=path and str(path), digest=digest)
+    return schema.parse_fields(
+        kind, node, f"{key}.", path=path and str(path), digest=digest, **parsed
+    )

@@ -23,8 +23,20 @@ class Task:
 
     @property
     def components(self) -> tuple[Component, ...]:
-        """The task's model, method and measures."""
-        return self.recipe.model, self.recipe.method, *self.measuring.measures.values()
+        """All functions that the task names."""
+        recipe = self.recipe
+        optional: tuple[Component | None, ...] = (
+            recipe.schedule,
+            recipe.regularizer,
+            recipe.optimizer.function,
+        )
+        optional += recipe.dataset.function, recipe.aug.function if recipe.aug else None
+        return (
+            recipe.model,
+            recipe.method,
+            *filter(None, optional),
+            *self.measuring.measures.values(),
+        )
 
     @property
     def parent(self) -> str | None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from robustgap.config import schema
 from robustgap.config.component import Component
@@ -75,6 +75,7 @@ class Dataset:
     split_seed: NonNegativeInt = 0
     mean: Means | None = None
     std: Deviations | None = None
+    function: Component | None = None  # a user's, which returns the data
 
 
 @dataclass(frozen=True)
@@ -83,20 +84,43 @@ class ExtraData:
     path: str | None = field(default=None, metadata=UNHASHED)
     digest: str | None = None
     size: PositiveInt | None = None  # None means all images
+    share: Annotated[schema.Share, Field(gt=0)] | None = None  # of each batch. None means half.
+
+    def per_batch(self, batch_size: int) -> int:
+        return int((self.share or 0.5) * batch_size + 1e-9)
 
 
 @dataclass(frozen=True)
 class AugmentationConfig:
     padding: NonNegativeInt
     flip: schema.Flag
+    function: Component | None = None  # is applied after the crop and the flip
 
 
 @dataclass(frozen=True)
 class OptimizerConfig:
-    algorithm: Annotated[Literal["sgd", "adam"], schema.ANY_CASE]
+    algorithm: Annotated[Literal["sgd", "adam", "adamw"], schema.ANY_CASE]
     momentum: schema.Share | None
     weight_decay: NonNegativeFloat
     rho: NonNegativeFloat | None = None  # AWP's radius; None without AWP
+    nesterov: schema.Flag | None = None
+    clip: PositiveFloat | None = None
+    decay_norms: schema.Flag | None = None  # None means true
+    function: Component | None = None  # a user's optimizer, which has its own settings
+
+    @property
+    def component(self) -> Component:
+        name = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW"}.get(self.algorithm)
+        given = {key: getattr(self, key) for key in ("momentum", "nesterov") if getattr(self, key)}
+        built_in = Component(
+            f"robustgap.training.{name}", given | {"weight_decay": self.weight_decay}
+        )
+        return self.function or built_in
+
+
+@dataclass(frozen=True)
+class Averaging:
+    decay: schema.Share
 
 
 @dataclass(frozen=True)
@@ -135,6 +159,15 @@ class Recipe:
     keep_epochs: tuple[int, ...] | None = None
     induced: Induced | None = None
     revision: int = REVISION
+    schedule: Component | None = None  # None means `step` without a warm-up
+    averaging: Averaging | None = None
+    regularizer: Component | None = None
+    label_smoothing: schema.Share | None = None
+
+    @property
+    def has_known_step(self) -> bool:
+        """Whether `calibrate` can vouch for a CUDA graph of this recipe's loss."""
+        return self.method.built_in and self.regularizer is None
 
     @cached_property
     def id(self) -> str:

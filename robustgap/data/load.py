@@ -35,7 +35,7 @@ def load_data(
 
     if messages := missing_data(dataset, extra, data_dir):
         raise Refusal("\n".join(messages))
-    source, crop = _open(dataset, data_dir), dataset_info(dataset.name).crop
+    source, crop = _open(dataset, data_dir), dataset_info(dataset).crop
     rows = split_indices(dataset, source)
     more = _open_extra(dataset, source, extra, data_dir) if extra else None
     if dataset.name in USER_FILES:
@@ -78,7 +78,7 @@ def prepare_data(dataset: Dataset, extra: ExtraData | None, data_dir: Path) -> l
 
 def missing_data(dataset: Dataset, extra: ExtraData | None, data_dir: Path) -> list[str]:
     """One message for each thing that `load_data` would not find."""
-    messages, origin = _check_settings(dataset, extra), dataset_info(dataset.name).source
+    messages, origin = _check_settings(dataset, extra), dataset_info(dataset).source
     if origin and not cache.exists(data_dir, dataset.name):
         messages.insert(0, cache.not_prepared(origin, data_dir, dataset))
     if extra and extra.name == "carmon" and not cache.exists(data_dir, extra.name):
@@ -88,7 +88,7 @@ def missing_data(dataset: Dataset, extra: ExtraData | None, data_dir: Path) -> l
 
 def _check_settings(dataset: Dataset, extra: ExtraData | None) -> list[str]:
     """Refuse unknown names, and return a message for each of the user's files that is missing."""
-    dataset_info(dataset.name)
+    dataset_info(dataset)
     if extra and extra.name not in EXTRA_DATA:
         raise Refusal(f"There is no extra data '{extra.name}'. {suggest(extra.name, EXTRA_DATA)}")
     # SVHN has the shape and the number of classes of CIFAR-10, so no later check would notice.
@@ -119,7 +119,7 @@ def _is_cached(data: Dataset | ExtraData) -> bool:
     """Whether `prepare` puts this named data into the cache."""
     if isinstance(data, ExtraData):
         return data.name == "carmon"
-    return dataset_info(data.name).source is not None
+    return dataset_info(data).source is not None
 
 
 def _prepare(data: Dataset | ExtraData, dataset: Dataset, data_dir: Path) -> str:
@@ -129,7 +129,7 @@ def _prepare(data: Dataset | ExtraData, dataset: Dataset, data_dir: Path) -> str
         return f"Checked {absolute_path(data.path)}."
     if not _is_cached(data):
         return "Nothing to prepare."
-    read = partial(dataset_info(dataset.name).read, dataset, data_dir.absolute())
+    read = partial(dataset_info(dataset).read, dataset, data_dir.absolute())
     if isinstance(data, ExtraData):
         read = partial(carmon.read, dataset, data, data_dir)
     converted = cache.ensure(data_dir, data.name, read, repair=True)
@@ -150,7 +150,8 @@ def _open(data: Dataset | ExtraData, data_dir: Path, *, repair: bool = False) ->
                 return source
             cache.ensure(data_dir, name, partial(_read_user_files, files), repair=repair)
         elif not _is_cached(data):
-            return _read_bundled(name)
+            assert isinstance(data, Dataset)
+            return _read_uncached(Dataset(name, data.path, function=data.function))
         return cache.read(data_dir, name)
     except cache.Damaged as damage:
         command = cache.prepare_command(data_dir, data)
@@ -183,9 +184,9 @@ def _open_extra(
     return more, rows[subset(len(rows), extra.size, dataset.split_seed, "extra_data.size")]
 
 
-@lru_cache
-def _read_bundled(name: str) -> ImageArrays:
-    return arrays.read_into_memory(dataset_info(name).read(Dataset(name), Path()))
+@lru_cache(maxsize=2)
+def _read_uncached(dataset: Dataset) -> ImageArrays:
+    return arrays.read_into_memory(dataset_info(dataset).read(dataset, Path()))
 
 
 @lru_cache(maxsize=2)
@@ -205,7 +206,7 @@ def _read_user_files(files: Dataset | ExtraData) -> Streams:
     if isinstance(files, ExtraData):
         streams = npz.read_extra(files)
     else:
-        streams = dataset_info(files.name).read(files, Path())
+        streams = dataset_info(files).read(files, Path())
     return {part: replace(one, chunks=partial(chunks, one)) for part, one in streams.items()}
 
 
@@ -219,7 +220,7 @@ def _check_unchanged(files: Dataset | ExtraData) -> None:
 
 
 def _input_shape(dataset: Dataset, source: ImageArrays) -> tuple[int, ...]:
-    crop = dataset_info(dataset.name).crop
+    crop = dataset_info(dataset).crop
     return (source.shape[0], crop, crop) if crop else source.shape
 
 

@@ -3,6 +3,8 @@
 from robustgap.models.builder import Normalize, build, with_normalization
 from robustgap.models.resnets import preact_resnet, resnet, wide_resnet
 from robustgap.models.small_nets import small_cnn, tiny_cnn, tiny_preact, tiny_resnet
+from robustgap.models.vit import tiny_vit
+from robustgap.models.zoo import timm_model
 
 __all__ = [
     "Normalize",
@@ -10,9 +12,11 @@ __all__ = [
     "preact_resnet",
     "resnet",
     "small_cnn",
+    "timm_model",
     "tiny_cnn",
     "tiny_preact",
     "tiny_resnet",
+    "tiny_vit",
     "wide_resnet",
     "with_normalization",
 ]

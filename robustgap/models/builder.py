@@ -8,7 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from robustgap.config import Component
-from robustgap.errors import Refusal, one_line
+from robustgap.errors import Refusal, one_line, suggest
+from robustgap.models.copies import replace_module
+
+ACTIVATIONS = {"relu": nn.ReLU, "silu": nn.SiLU, "gelu": nn.GELU}
 
 
 class Normalize(nn.Module):
@@ -22,6 +25,15 @@ class Normalize(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return (x - self.mean) / self.std
+
+
+def with_activation(net: nn.Module, name: str) -> nn.Module:
+    """Replace every ReLU module of the network."""
+    if name not in ACTIVATIONS:
+        raise Refusal(f"There is no activation '{name}'. {suggest(name, ACTIVATIONS)}")
+    for module in [module for module in net.modules() if type(module) is nn.ReLU]:
+        replace_module(net, module, ACTIVATIONS[name]())
+    return net.train()
 
 
 def with_normalization(net: nn.Module, mean: Sequence[float], std: Sequence[float]) -> nn.Module:

@@ -3,9 +3,9 @@
 from collections import OrderedDict
 
 from torch import Tensor, nn
-from torch.nn.functional import relu
 
 from robustgap.errors import Refusal
+from robustgap.models.builder import with_activation
 
 BLOCKS = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3)}
 
@@ -17,6 +17,7 @@ def conv(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> nn.Conv
 class BasicBlock(nn.Module):
     def __init__(self, inputs: int, outputs: int, stride: int) -> None:
         super().__init__()
+        self.act = nn.ReLU()
         self.conv1 = conv(inputs, outputs, stride=stride)
         self.bn1 = nn.BatchNorm2d(outputs)
         self.conv2 = conv(outputs, outputs)
@@ -26,8 +27,8 @@ class BasicBlock(nn.Module):
             self.shortcut.extend([conv(inputs, outputs, 1, stride), nn.BatchNorm2d(outputs)])
 
     def forward(self, x: Tensor) -> Tensor:
-        inner = relu(self.bn1(self.conv1(x)))
-        return relu(self.bn2(self.conv2(inner)) + self.shortcut(x))
+        inner = self.act(self.bn1(self.conv1(x)))
+        return self.act(self.bn2(self.conv2(inner)) + self.shortcut(x))
 
 
 class PreActBlock(nn.Module):
@@ -42,6 +43,7 @@ class PreActBlock(nn.Module):
         raw_shortcut: bool = False,
     ) -> None:
         super().__init__()
+        self.act = nn.ReLU()
         self.raw_shortcut = raw_shortcut
         inner = outputs // 4 if bottleneck else outputs
         self.bn1 = nn.BatchNorm2d(inputs)
@@ -54,10 +56,10 @@ class PreActBlock(nn.Module):
         self.shortcut = nn.Sequential(conv(inputs, outputs, 1, stride)) if reshapes else None
 
     def forward(self, x: Tensor) -> Tensor:
-        active = relu(self.bn1(x))
-        out = self.conv2(relu(self.bn2(self.conv1(active))))
+        active = self.act(self.bn1(x))
+        out = self.conv2(self.act(self.bn2(self.conv1(active))))
         if self.conv3 is not None and self.bn3 is not None:
-            out = self.conv3(relu(self.bn3(out)))
+            out = self.conv3(self.act(self.bn3(out)))
         if self.shortcut is None:
             return out + x
         return out + self.shortcut(x if self.raw_shortcut else active)
@@ -75,6 +77,7 @@ class ResNet(nn.Module):
         final_bn: bool = True,
     ) -> None:
         super().__init__()
+        self.act = nn.ReLU()
         self.conv1 = conv(channels, width)
         self.bn1 = None if preact else nn.BatchNorm2d(width)
         bottleneck, inputs, stages = depth >= 50, width, []
@@ -94,17 +97,19 @@ class ResNet(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = self.conv1(x)
         if self.bn1 is not None:
-            x = relu(self.bn1(x))
+            x = self.act(self.bn1(x))
         x = self.layer4(self.layer3(self.layer2(self.layer1(x))))
         if self.bn is not None:
-            x = relu(self.bn(x))
+            x = self.act(self.bn(x))
         return self.linear(x.mean((2, 3)))
 
 
-def resnet(depth: int = 18, width: int = 64, channels: int = 3, classes: int = 10) -> nn.Module:
+def resnet(
+    depth: int = 18, width: int = 64, channels: int = 3, classes: int = 10, activation: str = "relu"
+) -> nn.Module:
     if depth not in (18, 34):
         raise Refusal(f"model.depth={depth} is not valid for a ResNet. Give 18 or 34.")
-    return ResNet(depth, width, channels, classes, preact=False)
+    return with_activation(ResNet(depth, width, channels, classes, preact=False), activation)
 
 
 def preact_resnet(
@@ -114,6 +119,7 @@ def preact_resnet(
     classes: int = 10,
     raw_shortcut: bool = False,
     final_bn: bool = True,
+    activation: str = "relu",
 ) -> nn.Module:
     """Two variants are common in public code.
 
@@ -122,12 +128,15 @@ def preact_resnet(
     """
     if depth not in BLOCKS:
         raise Refusal(f"model.depth={depth} is not valid for a PreAct ResNet. Give 18, 34 or 50.")
-    return ResNet(depth, width, channels, classes, True, raw_shortcut, final_bn)
+    return with_activation(
+        ResNet(depth, width, channels, classes, True, raw_shortcut, final_bn), activation
+    )
 
 
 class WideBlock(nn.Module):
     def __init__(self, inputs: int, outputs: int, stride: int) -> None:
         super().__init__()
+        self.act = nn.ReLU()
         self.bn1 = nn.BatchNorm2d(inputs)
         self.conv1 = conv(inputs, outputs, stride=stride)
         self.bn2 = nn.BatchNorm2d(outputs)
@@ -135,14 +144,15 @@ class WideBlock(nn.Module):
         self.convShortcut = conv(inputs, outputs, 1, stride) if inputs != outputs else None
 
     def forward(self, x: Tensor) -> Tensor:
-        active = relu(self.bn1(x))
-        out = self.conv2(relu(self.bn2(self.conv1(active))))
+        active = self.act(self.bn1(x))
+        out = self.conv2(self.act(self.bn2(self.conv1(active))))
         return out + (x if self.convShortcut is None else self.convShortcut(active))
 
 
 class WideResNet(nn.Module):
     def __init__(self, blocks: int, width: int, channels: int, classes: int) -> None:
         super().__init__()
+        self.act = nn.ReLU()
 
         def stage(inputs: int, outputs: int, stride: int) -> nn.Module:
             rest = (WideBlock(outputs, outputs, 1) for _ in range(blocks - 1))
@@ -162,12 +172,12 @@ class WideResNet(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.block3(self.block2(self.block1(self.conv1(x))))
-        return self.fc(relu(self.bn1(x)).mean((2, 3)))
+        return self.fc(self.act(self.bn1(x)).mean((2, 3)))
 
 
 def wide_resnet(
-    depth: int = 28, width: int = 10, channels: int = 3, classes: int = 10
+    depth: int = 28, width: int = 10, channels: int = 3, classes: int = 10, activation: str = "relu"
 ) -> nn.Module:
     if depth < 10 or depth % 6 != 4:
         raise Refusal(f"model.depth={depth} is not valid for a WRN. Give 10, 16, 22, 28, 34, ...")
-    return WideResNet((depth - 4) // 6, width, channels, classes)
+    return with_activation(WideResNet((depth - 4) // 6, width, channels, classes), activation)

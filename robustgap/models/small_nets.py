@@ -6,6 +6,7 @@ from collections.abc import Callable
 from torch import nn
 
 from robustgap.errors import Refusal
+from robustgap.models.builder import with_activation
 from robustgap.models.resnets import BasicBlock, PreActBlock, conv
 
 Size = tuple[int, int]
@@ -13,7 +14,11 @@ Block = Callable[[int, int, int], nn.Module]  # takes input channels, output cha
 
 
 def small_cnn(
-    width: int = 32, channels: int = 1, size: Size = (28, 28), classes: int = 10
+    width: int = 32,
+    channels: int = 1,
+    size: Size = (28, 28),
+    classes: int = 10,
+    activation: str = "relu",
 ) -> nn.Module:
     rows, columns = (((side - 4) // 2 - 4) // 2 for side in size)
     if min(rows, columns) < 1:
@@ -23,25 +28,41 @@ def small_cnn(
         net.extend([nn.Conv2d(inputs, outputs, 3), nn.ReLU()])
         net.extend([nn.Conv2d(outputs, outputs, 3), nn.ReLU(), nn.MaxPool2d(2)])
     net.extend([nn.Flatten(), nn.Linear(2 * width * rows * columns, 200), nn.ReLU()])
-    return net.extend([nn.Linear(200, 200), nn.ReLU(), nn.Linear(200, classes)])
+    net.extend([nn.Linear(200, 200), nn.ReLU(), nn.Linear(200, classes)])
+    return with_activation(net, activation)
 
 
 def tiny_cnn(
-    depth: int = 2, width: int = 16, channels: int = 1, size: Size = (8, 8), classes: int = 10
+    depth: int = 2,
+    width: int = 16,
+    channels: int = 1,
+    size: Size = (8, 8),
+    classes: int = 10,
+    activation: str = "relu",
 ) -> nn.Module:
-    return _tiny(_plain_block, depth, width, channels, size, classes)
+    return with_activation(_tiny(_plain_block, depth, width, channels, size, classes), activation)
 
 
 def tiny_resnet(
-    depth: int = 2, width: int = 16, channels: int = 1, size: Size = (8, 8), classes: int = 10
+    depth: int = 2,
+    width: int = 16,
+    channels: int = 1,
+    size: Size = (8, 8),
+    classes: int = 10,
+    activation: str = "relu",
 ) -> nn.Module:
-    return _tiny(BasicBlock, depth, width, channels, size, classes)
+    return with_activation(_tiny(BasicBlock, depth, width, channels, size, classes), activation)
 
 
 def tiny_preact(
-    depth: int = 2, width: int = 16, channels: int = 1, size: Size = (8, 8), classes: int = 10
+    depth: int = 2,
+    width: int = 16,
+    channels: int = 1,
+    size: Size = (8, 8),
+    classes: int = 10,
+    activation: str = "relu",
 ) -> nn.Module:
-    return _tiny(PreActBlock, depth, width, channels, size, classes)
+    return with_activation(_tiny(PreActBlock, depth, width, channels, size, classes), activation)
 
 
 def _plain_block(inputs: int, outputs: int, stride: int) -> nn.Module:

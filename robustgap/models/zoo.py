@@ -1,19 +1,49 @@
-"""Loading RobustBench models by name. They take images in [0, 1]."""
+"""Models from other libraries, by name: timm's architectures and RobustBench's models."""
 
 import sys
+from contextlib import suppress
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
+from robustgap.config.parsing import Activation
+from robustgap.config.schema import parse
 from robustgap.errors import Refusal, one_line, suggest
+from robustgap.models.builder import ACTIVATIONS
 
 DATASETS = {10: "cifar10", 100: "cifar100"}  # by their number of classes
 
 
+def timm_model(
+    name: str,
+    channels: int = 3,
+    size: tuple[int, int] = (32, 32),
+    classes: int = 10,
+    activation: str | None = None,
+    **options: Any,
+) -> nn.Module:
+    """An architecture of timm with random weights. `options` go to `timm.create_model`."""
+    if find_spec("timm") is None:
+        raise Refusal("model=timm needs the package: pip install 'robustgap[timm]'.")
+    import timm
+
+    if not timm.is_model(name):
+        raise Refusal(f"timm has no model '{name}'. {suggest(name, timm.list_models())[:200]}")
+    for key in (key for key in options if key.startswith(("pretrained", "checkpoint"))):
+        raise Refusal(f"model=timm starts from random weights, so it takes no model.{key}.")
+    options |= {"in_chans": channels, "num_classes": classes}
+    if activation:
+        options["act_layer"] = ACTIVATIONS[parse(Activation, activation, "model.activation")]
+    with suppress(TypeError):  # only the architectures with a fixed input size take img_size
+        return timm.create_model(name, **dict[str, Any](img_size=size) | options)
+    return timm.create_model(name, **options)
+
+
 def load(name: str, shape: tuple[int, ...], classes: int, norm: str, folder: Path) -> nn.Module:
-    """RobustBench downloads the weights into `folder`, unless they are already there."""
+    """A RobustBench model, for images in [0, 1]. Missing weights are downloaded into `folder`."""
     if shape != (3, 32, 32) or classes not in DATASETS:
         raise Refusal("RobustBench models need dataset=cifar10 or cifar100, or an .npz of either.")
     try:

@@ -15,6 +15,7 @@ from robustgap.report.findings import Findings
 from robustgap.report.induced_report import write_induced_report
 from robustgap.report.page import write_sections
 from robustgap.report.sections import (
+    comparison,
     correlations,
     learning_curves,
     predictors,
@@ -30,6 +31,7 @@ Part = Callable[[Findings], Iterator[Block]]
 
 SECTIONS: dict[str, Sequence[Part]] = {
     "The answer": [summary.summary, summary.ranking],
+    "Comparison of methods": [comparison.table, comparison.curves],
     "Scatter plots": [scatter_plots.explorer, scatter_plots.strongest],
     "One factor at a time": [correlations.by_factor],
     "Among robust models": [

@@ -79,6 +79,8 @@ def passes(recipe: Recipe) -> int:
     """
     loss, extra = FORWARDS.get(recipe.method.identity()["function"], (1, 0))
     attack = extra + 2 * recipe.attack.steps if recipe.attack else 0
+    # A regulariser counts as grad_align, which differentiates two input gradients.
+    loss += 4 * bool(recipe.regularizer)
     return attack + 3 * loss * (2 if recipe.optimizer.rho else 1)
 
 
@@ -128,7 +130,8 @@ def disk_bytes(recipe: Recipe) -> float | None:
 
 def state_bytes(recipe: Recipe) -> float | None:
     """The size of the checkpoint that a run resumes from: the weights and the optimizer state."""
-    model, copies = model_size(recipe), 3 if recipe.optimizer.algorithm == "adam" else 2
+    model, copies = model_size(recipe), 2 if recipe.optimizer.algorithm == "sgd" else 3
+    copies += bool(recipe.averaging)
     return 4 * model.parameters * copies if model else None
 
 

@@ -1,10 +1,10 @@
-"""Checks for missing data and code before any work starts. They do not import torch."""
+"""Checks for missing data and code before any work starts. Few of them need torch."""
 
 from collections.abc import Sequence
 from importlib.util import find_spec
 
 from robustgap.config import Runtime, Task
-from robustgap.config.component import add_import_paths
+from robustgap.config.component import TIMM, add_import_paths
 from robustgap.data.load import missing_data
 from robustgap.errors import Refusal
 
@@ -25,6 +25,8 @@ def check_code(tasks: Sequence[Task], runtime: Runtime) -> None:
         "pyautoattack"
     ):
         raise Refusal("APGD and AutoAttack need pyautoattack: pip install 'robustgap[autoattack]'.")
+    if TIMM in targets and find_spec("timm") is None:
+        raise Refusal("model=timm needs the package: pip install 'robustgap[timm]'.")
     for target in sorted(targets):
         package, dot, _ = target.partition(".")
         if not (package and dot) or find_spec(package) is None:
@@ -32,6 +34,11 @@ def check_code(tasks: Sequence[Task], runtime: Runtime) -> None:
                 f"_target_ {target} is not found. Name it as file.function, and put the file in "
                 "the folder given by --config-dir, or on PYTHONPATH."
             )
+    for recipe in {t.recipe.method: t.recipe for t in tasks if t.recipe.label_smoothing}.values():
+        if not recipe.method.built_in:
+            from robustgap.training.parts import load_method
+
+            load_method(recipe)  # refuses a method that would ignore the smoothing
 
 
 def missing_data_of(tasks: Sequence[Task], runtime: Runtime) -> list[str]:

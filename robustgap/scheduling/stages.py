@@ -85,7 +85,7 @@ def _probe(
         init=load_tensors(run.weights("init"))[0],
         training_attack=task.recipe.attack,
         batch_size=runtime.eval_batch_size,
-        built_in=task.recipe.model.built_in,
+        built_in=task.recipe.model.is_own_architecture,
         precision=run.started()["precision_used"] if has_bfloat16 else "fp32",
     )
 

@@ -99,8 +99,9 @@ def interpolate(curve: Curve, size: float) -> float:
 def step_kind(recipe: Recipe) -> str:
     """A name for the settings that decide a step's cost, apart from the model and batch size."""
     steps = f"-{recipe.attack.steps}" if recipe.attack else ""
+    extra = f"+{recipe.regularizer.identity()['function']}" if recipe.regularizer else ""
     awp = "+awp" if recipe.optimizer.rho else ""
-    return f"{recipe.method.identity()['function']}{steps} {recipe.optimizer.algorithm}{awp}"
+    return f"{recipe.method.identity()['function']}{steps} {recipe.optimizer.algorithm}{awp}{extra}"
 
 
 def share_of_eager(timing: Timing, mode: str, batch_size: int) -> float:
@@ -120,7 +121,7 @@ def choose_mode(
         return "compiled"
     if setting == "graph" and on_gpu:
         return "graph"
-    if setting != "auto" or timing is None or not recipe.method.built_in:
+    if setting != "auto" or timing is None or not recipe.has_known_step:
         return "eager"
     step = interpolate(timing.modes["eager"].steps, recipe.batch_size)
     step *= timing.kinds.get(step_kind(recipe), 1)

@@ -1,5 +1,25 @@
-"""The resumable training loop and the training methods."""
+"""One resumable training loop, and the built-in parts that it can use."""
 
-from robustgap.training.methods import Attacker, at, mart, standard, trades
+from robustgap.training.methods import Attacker, at, mart, nfgsm, standard, trades
+from robustgap.training.optimizers import SGD, Adam, AdamW
+from robustgap.training.regularizers import grad_align
+from robustgap.training.schedules import constant, cosine, one_cycle, step_decay
+from robustgap.training.transforms import cutout
 
-__all__ = ["Attacker", "at", "mart", "standard", "trades"]
+__all__ = [
+    "SGD",
+    "Adam",
+    "AdamW",
+    "Attacker",
+    "at",
+    "constant",
+    "cosine",
+    "cutout",
+    "grad_align",
+    "mart",
+    "nfgsm",
+    "one_cycle",
+    "standard",
+    "step_decay",
+    "trades",
+]

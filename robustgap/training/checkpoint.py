@@ -53,7 +53,7 @@ class Checkpointer:
         elif run.weights("last").exists() and len(run.history()) == self.recipe.epochs:
             return run.history()  # training has finished, and only result.json is missing
         elif run.weights("init").exists():
-            self.model.load_state_dict(load_tensors(run.weights("init"))[0])
+            self.parts.load_initial(load_tensors(run.weights("init"))[0])
         else:
             save_tensors(run.weights("init"), self.model.state_dict())
         shutil.rmtree(run.folder / "measures", ignore_errors=True)  # they are for older weights

@@ -4,6 +4,7 @@ Each is tried before training starts. If one fails, the run trains without it. B
 full batches, so a smaller last batch runs in eager mode.
 """
 
+import copy
 import gc
 import logging
 import os
@@ -21,7 +22,9 @@ from robustgap.attacks import Network
 from robustgap.config import Recipe, Runtime
 from robustgap.data.images import Data
 from robustgap.errors import Refusal, one_line
+from robustgap.formatting import join_words
 from robustgap.store import profiles
+from robustgap.training.parts import CHANGING
 from robustgap.training.step import Step
 
 log = logging.getLogger(__name__)
@@ -61,6 +64,7 @@ def _trial(step: Step) -> Iterator[None]:
     functions = step.trained.call, step.attacked
     state = list(step.model.state_dict().values())
     saved = [tensor.clone() for tensor in state]
+    kept = copy.deepcopy([function.state for function in step.functions])
     try:
         yield
     except Exception:
@@ -68,6 +72,8 @@ def _trial(step: Step) -> Iterator[None]:
         raise
     finally:
         step.model.zero_grad()
+        for function, own in zip(step.functions, kept, strict=True):
+            function.state = own
         for tensor, before in zip(state, saved, strict=True):
             tensor.copy_(before)
 
@@ -103,6 +109,8 @@ def no_draws_on_the_host() -> Iterator[None]:
 
 def _capture(step: Step, x: Tensor, y: Tensor) -> None:
     """Capture `step.backward` in a graph, but not the update, whose learning rate changes."""
+    if changing := [name for name in CHANGING if name in step.extras]:
+        raise Refusal(f"the loss uses {join_words(changing)}, which a graph would freeze")
     x, y, graph = x.clone(), y.clone(), torch.cuda.CUDAGraph()
     with torch.cuda.device(x.device):
         side = torch.cuda.Stream()

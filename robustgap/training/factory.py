@@ -43,8 +43,8 @@ def create_model(recipe: Recipe, data: Data) -> nn.Module:
     torch.manual_seed(derive_seed(recipe.seed, "init", *induced))
     net = models.build(recipe.model, data.train.shape, data.classes)
     network = models.with_normalization(net, data.mean, data.std).to(data.train.device)
-    set_memory_format(network, channels_last=recipe.model.built_in)
-    if not recipe.model.built_in:
+    set_memory_format(network, channels_last=recipe.model.is_own_architecture)
+    if not recipe.model.is_own_architecture:
         network, notes = adapt(
             network, data.train.batch(slice(0, 4))[0], data.classes, for_training=True
         )

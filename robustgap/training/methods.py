@@ -43,28 +43,63 @@ def kl_needs_float32(attack: Attack) -> bool:
     return attack.steps == 1
 
 
-def standard(model: Network, x: Tensor, y: Tensor, attacker: None) -> Loss:
-    return lambda: F.cross_entropy(model(x), y)
+def standard(
+    model: Network, x: Tensor, y: Tensor, attacker: None, label_smoothing: float = 0
+) -> Loss:
+    return lambda: F.cross_entropy(model(x), y, label_smoothing=label_smoothing)
 
 
-def at(model: Network, x: Tensor, y: Tensor, attacker: Attacker) -> Loss:
+def at(
+    model: Network, x: Tensor, y: Tensor, attacker: Attacker, label_smoothing: float = 0
+) -> Loss:
     """Adversarial training (Madry et al. 2018)."""
     adversarial = attacker.cross_entropy(x, y)
-    return lambda: F.cross_entropy(model(adversarial), y)
+    return standard(model, adversarial, y, None, label_smoothing)
 
 
-def trades(model: Network, x: Tensor, y: Tensor, attacker: Attacker, beta: float = 6) -> Loss:
+def nfgsm(
+    model: Network,
+    x: Tensor,
+    y: Tensor,
+    attacker: Attacker,
+    noise: float = 2,
+    label_smoothing: float = 0,
+) -> Loss:
+    """One gradient step from strong noise, with no projection (de Jorge et al. 2022)."""
+    eps = attacker.attack.eps
+    noisy = x + attacks.uniform_start(x, Attack.of(noise * eps), None)
+    with attacks.evaluating(attacker.network):
+        gradient = attacks.input_gradient(attacker.network, noisy, attacks.cross_entropy(y))
+    return standard(model, (noisy + eps * gradient.sign()).clamp(0, 1), y, None, label_smoothing)
+
+
+def trades(
+    model: Network,
+    x: Tensor,
+    y: Tensor,
+    attacker: Attacker,
+    beta: float = 6,
+    label_smoothing: float = 0,
+) -> Loss:
     """The clean loss plus `beta` times the KL divergence under attack (Zhang et al. 2019)."""
     adversarial = attacker.kl(x)
 
     def loss() -> Tensor:
         clean = model(x)
-        return F.cross_entropy(clean, y) + beta * attacks.kl(clean, model(adversarial)).mean()
+        fit = F.cross_entropy(clean, y, label_smoothing=label_smoothing)
+        return fit + beta * attacks.kl(clean, model(adversarial)).mean()
 
     return loss
 
 
-def mart(model: Network, x: Tensor, y: Tensor, attacker: Attacker, beta: float = 6) -> Loss:
+def mart(
+    model: Network,
+    x: Tensor,
+    y: Tensor,
+    attacker: Attacker,
+    beta: float = 6,
+    label_smoothing: float = 0,
+) -> Loss:
     """Misclassification-aware adversarial training (Wang et al. 2020)."""
     adversarial = attacker.cross_entropy(x, y)
 
@@ -73,6 +108,6 @@ def mart(model: Network, x: Tensor, y: Tensor, attacker: Attacker, beta: float =
         p_best_wrong = attacked.softmax(1).scatter(1, y[:, None], 0.0).amax(1)
         weight = 1 - clean.softmax(1).gather(1, y[:, None]).squeeze(1)
         terms = beta * attacks.kl(clean, attacked) * weight - torch.log(1.0001 - p_best_wrong)
-        return F.cross_entropy(attacked, y) + terms.mean()
+        return F.cross_entropy(attacked, y, label_smoothing=label_smoothing) + terms.mean()
 
     return loss

@@ -83,3 +83,11 @@ def flags(history: History, labels: torch.Tensor, adversarial: bool) -> tuple[st
         "collapsed": adversarial and peak > chance + 5 and robust[-1] < peak / 2,
     }
     return tuple(name for name, applies in conditions.items() if applies)
+
+
+def history_images(data: Data, recipe: Recipe, runtime: Runtime) -> dict[str, int]:
+    """The number of images behind each of the history's curves."""
+    sizes = {
+        split: min(runtime.history_size, len(getattr(data, split))) for split in ("train", "test")
+    }
+    return sizes | {"val": len(selection_images(data, recipe))}

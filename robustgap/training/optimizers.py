@@ -1,46 +1,54 @@
-"""SGD and Adam. They call torch's update functions, and keep their state as named tensors.
+"""Optimizers. Each is `f(params, lr, **settings)`, as the classes of `torch.optim` are.
 
-The classes of `torch.optim` create their state at the first step, which complicates resuming and
-CUDA graphs. They also import the compiler, which takes seconds.
+SGD, Adam and AdamW call torch's update functions, but are not its classes. Those import the
+compiler, which takes seconds, and their state would not have the names that format 1 stores.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
-from robustgap.config.recipe import OptimizerConfig
+from robustgap.config import Recipe
+from robustgap.errors import Refusal
+
+Group = dict[str, Any]
 
 
-class Optimizer(ABC):
-    SLOTS: tuple[str, ...]  # the state per parameter. Stored checkpoints use these names.
+class _BuiltIn(ABC):
+    SLOTS: tuple[str, ...]  # what is kept for each parameter
 
-    def __init__(self, model: nn.Module, settings: OptimizerConfig) -> None:
-        self.settings = settings
-        self.parameters = dict(model.named_parameters())
+    def __init__(self, params: list[Group], **settings: Any) -> None:
+        self.param_groups = [settings | group for group in params]
         self.state = {
             f"{slot}/{name}": p.new_zeros(()) if slot == "count" else torch.zeros_like(p)
             for slot in self.SLOTS
-            for name, p in self.parameters.items()
+            for group in self.param_groups
+            for name, p in zip(group["param_names"], group["params"], strict=True)
         }
 
     @torch.no_grad()
-    def step(self, lr: float) -> None:
-        """Update the weights, and set their gradients to None."""
-        gradients = {name: p.grad for name, p in self.parameters.items() if p.grad is not None}
-        weights: list[Tensor] = [self.parameters[name] for name in gradients]
-        if self.settings.weight_decay:  # in place, because torch would copy every gradient
-            torch._foreach_add_(list(gradients.values()), weights, alpha=self.settings.weight_decay)
-        slots = [[self.state[f"{slot}/{name}"] for name in gradients] for slot in self.SLOTS]
-        self.update(weights, list(gradients.values()), slots, lr)
-        for weight in weights:
-            weight.grad = None
+    def step(self) -> None:
+        for group in self.param_groups:
+            pairs = zip(group["param_names"], group["params"], strict=True)
+            if named := {name: p for name, p in pairs if p.grad is not None}:
+                weights = list(named.values())
+                gradients = [weight.grad for weight in weights]
+                if group["weight_decay"]:
+                    self.decay(weights, gradients, group)
+                slots = [[self.state[f"{slot}/{name}"] for name in named] for slot in self.SLOTS]
+                self.update(weights, gradients, slots, group)
+
+    def decay(self, weights: list, gradients: list, group: Group) -> None:
+        # In place, because torch would copy every gradient.
+        torch._foreach_add_(gradients, weights, alpha=group["weight_decay"])
 
     @abstractmethod
-    def update(self, weights: list, gradients: list, slots: list[list], lr: float) -> None: ...
+    def update(self, weights: list, gradients: list, slots: list[list], group: Group) -> None: ...
 
     def state_dict(self) -> dict[str, Tensor]:
         return self.state
@@ -50,27 +58,88 @@ class Optimizer(ABC):
             tensor.copy_(state[name])
 
 
-class SGD(Optimizer):
+class SGD(_BuiltIn):
     SLOTS = ("momentum",)
 
-    def update(self, weights: list, gradients: list, slots: list[list], lr: float) -> None:
+    def update(self, weights: list, gradients: list, slots: list[list], group: Group) -> None:
         sgd(
-            weights, gradients, slots[0], lr=lr, momentum=self.settings.momentum or 0,
-            dampening=0, nesterov=False, weight_decay=0, maximize=False, foreach=True,
+            weights, gradients, slots[0], lr=group["lr"], momentum=group.get("momentum", 0),
+            nesterov=group.get("nesterov", False), dampening=0, weight_decay=0, maximize=False,
+            foreach=True,
         )  # fmt: skip
 
 
-class Adam(Optimizer):
+class Adam(_BuiltIn):
     SLOTS = ("mean", "square", "count")
 
-    def update(self, weights: list, gradients: list, slots: list[list], lr: float) -> None:
+    def update(self, weights: list, gradients: list, slots: list[list], group: Group) -> None:
         means, squares, counts = slots
+        if group["lr"] == 0 and weights[0].is_cuda:  # torch's GPU path divides by the rate
+            weights = [weight.clone() for weight in weights]
         adam(
-            weights, gradients, means, squares, [], counts, lr=lr, beta1=0.9, beta2=0.999, eps=1e-8,
-            amsgrad=False, weight_decay=0, maximize=False, foreach=True,
+            weights, gradients, means, squares, [], counts, lr=group["lr"], beta1=0.9, beta2=0.999,
+            eps=1e-8, amsgrad=False, weight_decay=0, maximize=False, foreach=True,
             capturable=weights[0].is_cuda,
         )  # fmt: skip
 
 
-def create_optimizer(model: nn.Module, settings: OptimizerConfig) -> Optimizer:
-    return (SGD if settings.algorithm == "sgd" else Adam)(model, settings)
+class AdamW(Adam):
+    def decay(self, weights: list, gradients: list, group: Group) -> None:
+        torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
+
+
+class WeightUpdate:
+    """Any optimizer, with what all of them share: the learning rate, clipping and decay_norms."""
+
+    def __init__(self, model: nn.Module, recipe: Recipe) -> None:
+        self.clip, self.lr = recipe.optimizer.clip, recipe.lr
+        self.parameters = list(model.parameters())
+        groups = _groups(model, decay_norms=recipe.optimizer.decay_norms is not False)
+        component = recipe.optimizer.component
+        self.optimizer = component.load(["params", "lr"])(groups, lr=recipe.lr)
+        self.built_in = isinstance(self.optimizer, _BuiltIn)
+        if not (self.built_in or isinstance(self.optimizer, torch.optim.Optimizer)):
+            raise Refusal(f"{component.target} must return a torch.optim.Optimizer.")
+        self.first_rates = [group["lr"] for group in self.optimizer.param_groups]
+
+    def step(self, lr: float) -> None:
+        """Update the weights, and set their gradients to None."""
+        if self.clip:
+            nn.utils.clip_grad_norm_(self.parameters, self.clip)
+        for group, first in zip(self.optimizer.param_groups, self.first_rates, strict=True):
+            # An optimizer may give some layers their own rate, which follows the same schedule.
+            group["lr"] = lr if first == self.lr or not self.lr else lr * first / self.lr
+        self.optimizer.step()
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    def state_dict(self) -> Any:
+        return self.optimizer.state_dict()
+
+    def load_state_dict(self, state: Any) -> None:
+        self.optimizer.load_state_dict(state)
+        # Files lose the memory format, and with another one the arithmetic would round differently.
+        for parameter in self.parameters:
+            slots = self.optimizer.state.get(parameter, {})
+            for key, value in slots.items():
+                if (
+                    isinstance(value, Tensor)
+                    and value.dim() == 4
+                    and value.shape == parameter.shape
+                ):
+                    slots[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+
+
+def _groups(model: nn.Module, decay_norms: bool) -> list[Group]:
+    of_norms = {
+        p for m in model.modules() if "Norm" in type(m).__name__ for p in m.parameters(False)
+    }
+    decayed, exempt = dict[str, Tensor](), dict[str, Tensor]()
+    for name, p in model.named_parameters():
+        is_exempt = not decay_norms and (p.dim() <= 1 or p in of_norms or name.endswith("bias"))
+        (exempt if is_exempt else decayed)[name] = p
+    return [
+        {"params": list(named.values()), "param_names": list(named), **options}
+        for named, options in ((decayed, {}), (exempt, {"weight_decay": 0}))
+        if named
+    ]

@@ -1,55 +1,121 @@
 """The replaceable parts of a training run. The trainer uses them only through `Parts`."""
 
-from collections.abc import Mapping
+import inspect
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 
-from robustgap.config import Recipe
+from robustgap.config import Component, Recipe
 from robustgap.data.augment import Augmentation, CropFlip
-from robustgap.training.optimizers import Optimizer, create_optimizer
-from robustgap.training.schedules import Schedule, step_decay
+from robustgap.errors import Refusal
+from robustgap.store.nested_state import pack, unpack
+from robustgap.training.averaging import MovingAverage
+from robustgap.training.optimizers import WeightUpdate
+from robustgap.training.schedules import Schedule, create_schedule
 
-# File format 1 stores the tensors of these two parts without the part's name as a prefix.
-UNPREFIXED = ("eval_model", "optimizer")
+# A function gets each of these that it names. The first three change from step to step.
+CHANGING = ("state", "epoch", "indices")
+EXTRAS = (*CHANGING, "examples", "label_smoothing")
+
+
+class BatchFunction:
+    """A method, a regulariser or an augmentation, with the state that it keeps between steps."""
+
+    def __init__(self, component: Component, positional: Sequence[str]) -> None:
+        self.function, self.target = component.load(positional), component.target
+        named = inspect.signature(self.function).parameters.keys() - component.params.keys()
+        self.extras, self.state = [name for name in EXTRAS if name in named], dict[str, Any]()
+
+    def __call__(self, context: Mapping[str, Any], *args: object) -> Any:
+        context = {**context, "state": self.state}
+        return self.function(*args, **{name: context[name] for name in self.extras})
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.state = state
 
 
 @dataclass
 class Parts:
     """Any attribute with `state_dict` and `load_state_dict` is saved and restored with the run."""
 
-    eval_model: (
-        nn.Module
-    )  # the model to validate, and to store as `best`, `last` and the kept epochs
-    optimizer: Optimizer
+    # This model is validated, and stored as `best`, `last` and the kept epochs.
+    eval_model: nn.Module
+    optimizer: WeightUpdate
     schedule: Schedule
-    augmentation: Augmentation | None
+    method: BatchFunction
+    regularizer: BatchFunction | None
+    augmentation: Augmentation | None  # on the stored images
+    transform: BatchFunction | None  # on the float batch, after `augmentation`
+    averaging: MovingAverage | None
+
+    def update(self, lr: float) -> None:
+        """Apply the gradients."""
+        self.optimizer.step(lr)
+        if self.averaging:
+            self.averaging.update()
+
+    def load_initial(self, weights: Mapping[str, Tensor]) -> None:
+        self.eval_model.load_state_dict(weights)
+        if self.averaging:
+            self.averaging.live.load_state_dict(weights)
 
     def state_dict(self) -> dict[str, Tensor]:
-        return {
-            prefix + key: tensor
-            for prefix, part in self._stateful()
-            for key, tensor in part.state_dict().items()
-        }
+        tensors: dict[str, Tensor] = {}
+        for prefix, part in self._stateful():
+            if not prefix:
+                tensors |= part.state_dict()
+            elif state := part.state_dict():
+                tensors |= {prefix + key: tensor for key, tensor in pack(state).items()}
+        return tensors
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        device = next(self.eval_model.parameters()).device
         for prefix, part in self._stateful():
-            keys = [key for key in state if key.startswith(prefix)] if prefix else part.state_dict()
-            part.load_state_dict({key.removeprefix(prefix): state[key] for key in keys})
+            if not prefix:
+                part.load_state_dict({key: state[key] for key in part.state_dict()})
+            elif own := {
+                k.removeprefix(prefix): t for k, t in state.items() if k.startswith(prefix)
+            }:
+                part.load_state_dict(unpack(own, device))
 
     def _stateful(self) -> list[tuple[str, Any]]:
+        # Format 1 has the model's and a built-in optimizer's tensors under their own names.
+        unprefixed = "eval_model", "optimizer" if self.optimizer.built_in else None
         return [
-            ("" if name in UNPREFIXED else f"{name}/", part)
+            ("" if name in unprefixed else f"{name}/", part)
             for name, part in vars(self).items()
             if hasattr(part, "state_dict")
         ]
 
 
 def create_parts(recipe: Recipe, model: nn.Module) -> Parts:
+    aug = recipe.aug
+    averaging = MovingAverage(model, recipe.averaging.decay) if recipe.averaging else None
+    regularizer = None
+    if recipe.regularizer:
+        regularizer = BatchFunction(recipe.regularizer, ("model", "x", "y", "attack"))
     return Parts(
-        eval_model=model,
-        optimizer=create_optimizer(model, recipe.optimizer),
-        schedule=step_decay(recipe),
-        augmentation=CropFlip(recipe.aug.padding, recipe.aug.flip) if recipe.aug else None,
+        eval_model=averaging.model if averaging else model,
+        optimizer=WeightUpdate(model, recipe),
+        schedule=create_schedule(recipe),
+        method=load_method(recipe),
+        regularizer=regularizer,
+        augmentation=CropFlip(aug.padding, aug.flip) if aug and (aug.padding or aug.flip) else None,
+        transform=BatchFunction(aug.function, ["x"]) if aug and aug.function else None,
+        averaging=averaging,
     )
+
+
+def load_method(recipe: Recipe) -> BatchFunction:
+    method = BatchFunction(recipe.method, ("model", "x", "y", "attacker"))
+    if recipe.label_smoothing and "label_smoothing" not in method.extras:
+        raise Refusal(
+            f"label_smoothing={recipe.label_smoothing} would have no effect on {method.target}. "
+            "Give that function an argument label_smoothing, and pass it to F.cross_entropy."
+        )
+    return method

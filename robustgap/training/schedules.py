@@ -1,20 +1,46 @@
-"""Learning rate schedules."""
+"""Learning rate schedules. Each is `f(progress, **settings)`, and returns a multiple of `lr`.
+
+`progress` is the fraction of all steps that came before this one.
+"""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 
-from robustgap.config import Recipe
+from robustgap.config import Component, Recipe
+from robustgap.config.component import STEP_DECAY
 
-# Maps the number of epochs trained to a learning rate. 2.5 is the middle of the third epoch.
 Schedule = Callable[[float], float]
 
 
-def step_decay(recipe: Recipe) -> Schedule:
-    """Multiply the learning rate by `lr_decay` at the first new epoch after each milestone."""
+def constant(progress: float, warmup: float = 0) -> float:
+    return min(1, progress / warmup) if warmup else 1
 
-    def lr(epochs: float) -> float:
-        # 1e-9 allows for rounding: 0.6 * 100 may come out slightly above 60.
-        passed = sum(math.floor(epochs) >= at * recipe.epochs - 1e-9 for at in recipe.milestones)
-        return recipe.lr * recipe.lr_decay**passed
 
-    return lr
+def step_decay(
+    progress: float, epochs: int, milestones: Sequence[float], lr_decay: float, warmup: float = 0
+) -> float:
+    """The rate is multiplied by `lr_decay` at the first new epoch after each milestone."""
+    # The margins are for rounding: 0.6 * 100 may come out slightly above 60.
+    done = math.floor(progress * epochs + 1e-9)
+    passed = sum(done >= milestone * epochs - 1e-9 for milestone in milestones)
+    return constant(progress, warmup) * lr_decay**passed
+
+
+def cosine(progress: float, warmup: float = 0) -> float:
+    if progress < warmup:
+        return progress / warmup
+    return (1 + math.cos(math.pi * (progress - warmup) / (1 - warmup))) / 2
+
+
+def one_cycle(progress: float) -> float:
+    return min(progress / 0.4, (1 - progress) / 0.6)
+
+
+def create_schedule(recipe: Recipe) -> Schedule:
+    """A function from the progress to the learning rate."""
+    function = (recipe.schedule or Component(STEP_DECAY)).load(["progress"])
+    if function.func is step_decay:
+        keys = "epochs", "milestones", "lr_decay"
+        function = partial(function, **{key: getattr(recipe, key) for key in keys})
+    return lambda progress: recipe.lr * float(function(progress))

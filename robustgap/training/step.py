@@ -1,7 +1,10 @@
 """One training step. Nothing in it waits for the device."""
 
 from collections.abc import Callable
+from functools import reduce
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from robustgap.attacks import Network
@@ -32,22 +35,31 @@ class AutocastModel(nn.Module):
 
 
 class Step:
-    def __init__(self, model: nn.Module, recipe: Recipe, precision: str, example: Tensor) -> None:
+    def __init__(
+        self, model: nn.Module, recipe: Recipe, precision: str, example: Tensor, examples: int = 0
+    ) -> None:
+        """`example` is a few images, and `examples` the number of training and extra images."""
         self.model, self.recipe = model, recipe
-        self.method = recipe.method.load(supplied=("model", "x", "y", "attacker"))
+        # What a method can ask for. The trainer keeps the epoch and the indices up to date.
+        self.context: dict[str, Any] = {"epoch": 1, "indices": None, "examples": examples}
+        self.context["label_smoothing"] = recipe.label_smoothing or 0.0
         self.parts = create_parts(recipe, model)
+        self.functions = list(filter(None, [self.parts.method, self.parts.regularizer]))
+        self.extras = {name for function in self.functions for name in function.extras}
         self.perturbed = perturbed_weights(model, example) if recipe.optimizer.rho else []
         self.frozen = make_attack_model(model, example, precision)
         self.trained = AutocastModel(model, precision)
         self.attacked: Network = self.frozen  # replaced by its compiled version
         self.replay: Callable[[Tensor, Tensor], Tensor] | None = None  # `backward` as a CUDA graph
         # One-step TRADES attacks the model itself, so the frozen copy then needs no refreshing.
-        trades = self.method.func is methods.trades
+        trades = self.parts.method.function.func is methods.trades
         self.uses_copy = not (trades and recipe.attack and methods.kl_needs_float32(recipe.attack))
 
     def __call__(self, x: Tensor, y: Tensor, lr: float) -> Tensor:
+        if self.parts.transform:
+            x = self.parts.transform(self.context, x)
         loss = (self.replay or self.backward)(x, y)
-        self.parts.optimizer.step(lr)
+        self.parts.update(lr)
         return loss
 
     def backward(self, x: Tensor, y: Tensor) -> Tensor:
@@ -57,7 +69,19 @@ class Step:
             if self.uses_copy:
                 self.frozen.refresh()
             attacker = Attacker(self.attacked, self.recipe.attack, self.model)
-        loss = self.method(self.trained, x, y, attacker)
+        context = self.context
+        if context["indices"] is None and "indices" in self.extras:  # in a trial, before training
+            context = context | {"indices": torch.arange(len(x), device=x.device)}
+        terms = [self.parts.method(context, self.trained, x, y, attacker)]
+        if self.parts.regularizer:
+            # In float32 and uncompiled, because a regulariser may need second derivatives.
+            terms.append(
+                self.parts.regularizer(context, self.model, x, y, self.recipe.selection.attack)
+            )
+
+        def loss() -> Tensor:
+            return reduce(torch.add, (term() for term in terms))
+
         if self.recipe.optimizer.rho:
             return awp_backward(self.model, self.perturbed, loss, self.recipe.optimizer.rho)
         value = loss()

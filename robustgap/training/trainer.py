@@ -44,20 +44,21 @@ def train(
     watched = list(compress(names, _finite(model, names)))
     record = run.record() or _new_record(recipe, labels, data, model)
     precision, example = record["precision_used"], data.train.batch(slice(0, 2))[0]
-    step = Step(model, recipe, precision, example)
+    step = Step(model, recipe, precision, example, len(data.train) + len(data.extra or ()))
     parts, attacked = step.parts, step.frozen
     if parts.eval_model is not model:
         attacked = make_attack_model(parts.eval_model, example, precision)
     checkpoints = Checkpointer(run, recipe, parts, runtime.checkpoint_every)
     history = checkpoints.restore()
     start = {"epoch": len(history), "device": devices.describe(device), **provenance()}
+    start["history_images"] = metrics.history_images(data, recipe, runtime)
     start["frozen_copy"] = isinstance(step.frozen, FrozenCopy)
     if precision == "bf16" and not devices.has_bfloat16(device):
         log.warning("This run is in bfloat16, which this device only emulates. It will be slow.")
     start["mode"] = mode_for(recipe, precision, data, runtime)
     if start["mode"] != "eager":
-        batch = next(epoch_batches(data.train, data.extra, recipe, 0, parts.augmentation))
-        start |= speed_up(step, *batch, start["mode"])
+        x, y, _ = next(epoch_batches(data.train, data.extra, recipe, 0, parts.augmentation))
+        start |= speed_up(step, x, y, start["mode"])
     record["starts"].append(start)
     run.save_record(record)
 
@@ -97,8 +98,9 @@ def _train_epoch(step: Step, recipe: Recipe, data: Data, epoch: int) -> tuple[fl
     batches = epoch_batches(data.train, data.extra, recipe, epoch, step.parts.augmentation)
     total, images, rates = torch.zeros((), device=data.train.device), 0, []
     steps = batches_per_epoch(data.train, recipe)
-    for number, (x, y) in enumerate(batches):
-        rates.append(step.parts.schedule(epoch - 1 + number / steps))
+    for number, (x, y, indices) in enumerate(batches, (epoch - 1) * steps):
+        step.context |= {"epoch": epoch, "indices": indices}
+        rates.append(step.parts.schedule(number / (recipe.epochs * steps)))
         total.add_(step(x, y, rates[-1]), alpha=len(y))
         images += len(y)
     return rates[0], total.item() / images  # the epoch's only wait for the device

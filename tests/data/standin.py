@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
+from robustgap.config import Dataset
 from robustgap.data import cache
 from robustgap.data.arrays import ImageStream
 from robustgap.data.datasets import dataset_info, imagenet
@@ -15,7 +16,7 @@ def write_standin(data_dir, names=("cifar10", "carmon"), images=200):
     A class is a fixed pattern under noise, so a model can learn it. Every class occurs.
     """
     for name in names:
-        shape = dataset_info("cifar10" if name == "carmon" else name).sizes.shape
+        shape = dataset_info(Dataset("cifar10" if name == "carmon" else name)).sizes.shape
         if name == "reduced_imagenet":
             shape = (3, imagenet.SIDE, imagenet.SIDE)
         classes = 100 if name == "cifar100" else 10

@@ -13,7 +13,7 @@ from robustgap.config.component import Component
 from robustgap.config.recipe import Attack, OptimizerConfig
 from robustgap.models.attack_model import FrozenCopy
 from robustgap.training.awp import awp_backward, perturbed_weights
-from robustgap.training.optimizers import create_optimizer
+from robustgap.training.optimizers import WeightUpdate
 from robustgap.training.step import Step
 
 EPS = 0.1
@@ -118,7 +118,7 @@ def test_awp_of_radius_zero_is_plain_descent():
         assert torch.equal(ours.grad, theirs.grad)
 
 
-def test_awp_restores_the_weights_exactly_and_survives_a_zero_gradient():
+def test_awp_restores_the_weights_exactly_and_survives_a_zero_gradient(tmp_path):
     model, x, y = problem()
     model.float().stem.unused = nn.Linear(2, 2)
     model.stem.forward = lambda x: model.stem[2](model.stem[1](model.stem[0](x)))
@@ -126,7 +126,7 @@ def test_awp_restores_the_weights_exactly_and_survives_a_zero_gradient():
     awp_backward(
         model, perturbed_weights(model, x), training.standard(model, x.float(), y, None), 0.3
     )
-    create_optimizer(model, OptimizerConfig("sgd", 0.9, 5e-4)).step(0.0)
+    WeightUpdate(model, tiny(tmp_path)[0].recipe).step(0.0)
     assert all(map(torch.equal, before, model.parameters()))
 
 

@@ -88,14 +88,21 @@ def group_ids(levels: pd.DataFrame, keys: Iterable[str]) -> np.ndarray:
 def comparable(models: ResultsTable, factor: str) -> pd.DataFrame:
     """The levels of the rows that are compared along `factor`, indexed by position in `models`."""
     levels = models.levels.reset_index(drop=True)
-    if "steps" not in models.factors or factor not in ("method", "steps"):
-        return levels
-    # Standard training has no steps. It is left out for `steps`, and joins each level for `method`.
-    stepped, stepless = levels[levels["steps"] != ""], levels[levels["steps"] == ""]
-    if factor == "steps":
-        return stepped
-    steps = sorted(set(stepped["steps"])) or [""]
-    return pd.concat([stepped, *(stepless.assign(steps=level) for level in steps)])
+    # A nested factor is empty where it does not apply, as `steps` is in standard training. Such a
+    # run is left out for that factor, and joins each of its levels for the parent, `method`.
+    if _parent(factor):
+        return levels[levels[factor] != ""]
+    for child in (other for other in models.factors if _parent(other) == factor):
+        given, without = levels[levels[child] != ""], levels[levels[child] == ""]
+        names = sorted(set(given[child])) or [""]
+        levels = pd.concat([given, *(without.assign(**{child: name}) for name in names)])
+    return levels
+
+
+def _parent(factor: str) -> str | None:
+    if "." in factor:
+        return factor.partition(".")[0]
+    return {"steps": "method", "milestones": "schedule", "lr_decay": "schedule"}.get(factor)
 
 
 def _clusters(group: np.ndarray, runs: np.ndarray) -> np.ndarray:

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from robustgap.config import Dataset
 from robustgap.data.arrays import Streams
+from robustgap.data.datasets import plugin
 from robustgap.data.splits import split_sizes
 from robustgap.errors import Refusal, suggest
 
@@ -34,7 +35,10 @@ class DatasetInfo:
     crop: int | None = None  # the side of the model's input, if the stored images are larger
 
 
-def dataset_info(name: str) -> DatasetInfo:
+def dataset_info(dataset: Dataset) -> DatasetInfo:
+    name = dataset.name
+    if dataset.function:
+        return DatasetInfo(plugin.read)
     if name not in _all_datasets():
         raise Refusal(f"There is no dataset '{name}'. {suggest(name, _all_datasets())}")
     return _all_datasets()[name]
@@ -43,7 +47,7 @@ def dataset_info(name: str) -> DatasetInfo:
 @cache
 def dataset_sizes(dataset: Dataset) -> Sizes:
     """The sizes of a run's splits. A named data set does not have to be downloaded for this."""
-    info = dataset_info(dataset.name)
+    info = dataset_info(dataset)
     if (full := info.sizes) is None:
         train, test = info.read(dataset, Path()).values()
         classes = 1 + int(max(train.y.max(), test.y.max()))

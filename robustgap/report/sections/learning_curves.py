@@ -67,11 +67,16 @@ def curves(findings: Findings) -> Iterator[Block]:
             axis.set_ylabel("robust error (%)")
         plots.legend(figure, handles)
 
+    assert findings.study is not None
+    splits = {name: column.partition("_")[0] for column, name in _CURVES.items()}
+    sizes = "; ".join(
+        f"{name}: {findings.study.images_of(split)}" for name, split in splits.items()
+    )
     caption = (
         "Robust error by epoch. Lines show the median over runs, and bands the quartiles. In "
         "robust overfitting, the held-out error stalls or rises while the training error falls. "
-        "The curves were recorded during training with PGD-10 at each run's own eps, on the "
-        f"validation split and on subsets of the other splits. n = {models.describe()}."
+        "The curves were recorded during training with PGD-10 at each run's own eps "
+        f"({sizes}). n = {models.describe()}."
     )
     inches = plots.WIDTH if columns > 1 else 3.9, 0.4 + 2.1 * math.ceil(len(panels) / columns)
     yield Figure("training_curves", caption, draw, inches)
@@ -91,10 +96,10 @@ def best_and_last(findings: Findings) -> Iterator[Block]:
     columns = [Column("runs", list(groups))]
     for key in both:
         means = [group[key].mean() for group in groups.values()]
-        columns.append(Column(key, means, 2, [group[key].std(ddof=0) for group in groups.values()]))
+        columns.append(Column(key, means, 2, [group[key].std() for group in groups.values()]))
     columns.append(Column("n", [len(group) for group in groups.values()], 0))
     caption = (
-        "Test robust error in percent at the best and the last checkpoint: mean ± standard "
-        f"deviation over the runs that have both. {findings.facts(models, tau=False)}"
+        "Test robust error in percent at the best and the last checkpoint: mean ± sample "
+        "standard deviation over the runs that have both. " + findings.facts(models, tau=False)
     )
     yield Table("best_and_last", caption, columns)

@@ -1,0 +1,17 @@
+"""Augmentations that follow the crop and the flip. Each is `f(x, **settings)` on a float batch."""
+
+import torch
+from torch import Tensor
+
+
+def cutout(x: Tensor, size: float = 0.5) -> Tensor:
+    """Zero one random square inside each image. `size` is its share of the shorter side."""
+    side = int(size * min(x.shape[2:]))
+
+    def covered(length: int) -> Tensor:
+        start = torch.randint(length - side + 1, (len(x), 1), device=x.device)
+        offset = torch.arange(length, device=x.device) - start
+        return (offset >= 0) & (offset < side)
+
+    rows, columns = covered(x.shape[2]), covered(x.shape[3])
+    return x.masked_fill(rows[:, None, :, None] & columns[:, None, None, :], 0)
