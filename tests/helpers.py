@@ -9,6 +9,7 @@ import pytest
 
 from robustgap.analysis.study_table import collect_study
 from robustgap.config import grid
+from robustgap.config.component import add_import_paths
 from robustgap.config.compose import compose
 from robustgap.config.overrides import parse_command_line
 from robustgap.config.parsing import parse_runtime
@@ -59,7 +60,10 @@ def refused(verb, *args, cwd, env=None):
 
 def composed(*args, verb="train"):
     """The settings that a command would see, in this process."""
-    return compose(verb, parse_command_line(args).overrides)
+    line = parse_command_line(args)
+    add_import_paths(line.config_dirs)
+    search = [f"hydra.searchpath=[file://{folder}]" for folder in line.config_dirs]
+    return compose(verb, [*line.overrides, *search])
 
 
 def planned(*args):
@@ -80,7 +84,8 @@ TINY = (
 
 @functools.cache
 def _tiny(args):
-    settings = composed(*TINY, *args)
+    keys = {arg.partition("=")[0] for arg in args}
+    settings = composed(*(arg for arg in TINY if arg.partition("=")[0] not in keys), *args)
     return grid.single_task(settings), parse_runtime(settings.settings)
 
 

@@ -23,7 +23,7 @@ def listed_files():
 def test_the_listed_parts_are_the_tested_example():
     example = ROOT / "examples/plugins"
     files = [*example.glob("*.py"), *example.glob("*/*.yaml")]
-    assert len(files) == 4
+    assert len(files) == 11
     for file in files:
         assert listed_files()[f"mine/{file.relative_to(example)}"] == file.read_text()
 

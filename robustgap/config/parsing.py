@@ -84,6 +84,8 @@ def parse_model(settings: Settings) -> Component:
     types: Settings = {key: Flag if key in VARIANTS else PositiveInt for key in given}
     types["activation"] = Activation
     params = check_params(replace(model, params=given), "model", types)
+    if (width := params.get("width", 32)) % params.get("heads", 1):
+        raise Refusal(f"model.width={width} must be a multiple of model.heads={params['heads']}.")
     # A variant's default is left out, so that stating it changes no id.
     return replace(model, params={k: v for k, v in params.items() if v != VARIANTS.get(k)})
 

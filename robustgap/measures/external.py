@@ -99,7 +99,7 @@ def measure_external(
         data.digest,
         precision,
     ]
-    key += [] if model.model.built_in and not model.robustbench else [REVISION]
+    key += [] if model.model.is_own_architecture and not model.robustbench else [REVISION]
     run = Run(runtime.out / "checkpoints" / weights / fingerprint(key))
     with run.locked():
         if (checked := read_json(run.folder / "checks.json")) is None:

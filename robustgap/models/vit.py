@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor, nn
 
-from robustgap.errors import Refusal
 from robustgap.models.builder import with_activation
 
 GRID = 4  # patches per side
@@ -54,8 +53,6 @@ def tiny_vit(
     classes: int = 10,
     activation: str = "relu",
 ) -> nn.Module:
-    if width % heads:
-        raise Refusal(f"model.width={width} must be a multiple of model.heads={heads}.")
     return with_activation(
         VisionTransformer(depth, width, heads, channels, size, classes), activation
     )

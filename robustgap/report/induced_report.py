@@ -30,8 +30,8 @@ def write_induced_report(
     """Write the report into `folder`, and return its summary as text for a terminal."""
     taus = correlations(result.table, settings.tau)
     method = (
-        f"Kendall's tau-{settings.tau} along each trajectory, as mean ± standard deviation over "
-        f"{taus['n'].max()} trajectories"
+        f"Kendall's tau-{settings.tau} along each trajectory, as mean ± sample standard deviation "
+        f"over {taus['n'].max()} trajectories"
     )
 
     def per_setting(part: Part) -> Iterator[Block]:

@@ -1,12 +1,14 @@
 """Creating a run's data and model from its recipe."""
 
 import logging
+from contextlib import ExitStack
 from functools import cache
+from typing import Any
 
 import torch
 from torch import nn
 
-from robustgap import models
+from robustgap import attacks, devices, models
 from robustgap.config import Recipe, Runtime, derive_seed
 from robustgap.data.images import Data
 from robustgap.data.load import load_data
@@ -51,6 +53,29 @@ def create_model(recipe: Recipe, data: Data) -> nn.Module:
         for note in notes:
             _log_once(note)
     return network
+
+
+def choose_precision(recipe: Recipe, model: nn.Module, data: Data) -> str:
+    precision = devices.choose_precision(recipe.precision, model, data.train.device)
+    if precision == "fp32" or data.train.device.type != "cpu":
+        return precision
+    # In bfloat16 on a CPU, torch leaves part of a strided conv's weight gradient uninitialised if
+    # the input is a single pixel.
+    faulty = []
+
+    def check(conv: Any, inputs: tuple[torch.Tensor]) -> None:
+        faulty.append(max(conv.stride) > 1 < max(conv.kernel_size) and 1 in inputs[0].shape[2:])
+
+    with ExitStack() as hooks, torch.no_grad(), attacks.evaluating(model):
+        for conv in (m for m in model.modules() if isinstance(m, nn.Conv2d)):
+            hooks.enter_context(conv.register_forward_pre_hook(check))
+        model(data.train.batch(slice(0, 2))[0])
+    if any(faulty) and recipe.precision == "bf16":
+        raise Refusal(
+            "This model applies a strided convolution to a single pixel, where PyTorch's bfloat16 "
+            "gradient is wrong on a CPU. Give precision=fp32, or use a shallower model."
+        )
+    return "fp32" if any(faulty) else precision
 
 
 def load_model(run: Run, checkpoint: str, recipe: Recipe, data: Data) -> nn.Module:

@@ -105,7 +105,9 @@ class WeightUpdate:
     def step(self, lr: float) -> None:
         """Update the weights, and set their gradients to None."""
         if self.clip:
-            nn.utils.clip_grad_norm_(self.parameters, self.clip)
+            gradients = [p.grad for p in self.parameters if p.grad is not None]
+            norm = torch.stack(torch._foreach_norm(gradients)).norm()
+            torch._foreach_mul_(gradients, (self.clip / (norm + 1e-6)).clamp(max=1))
         for group, first in zip(self.optimizer.param_groups, self.first_rates, strict=True):
             # An optimizer may give some layers their own rate, which follows the same schedule.
             group["lr"] = lr if first == self.lr or not self.lr else lr * first / self.lr

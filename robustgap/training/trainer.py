@@ -21,7 +21,7 @@ from robustgap.training import metrics
 from robustgap.training.batches import batches_per_epoch, epoch_batches
 from robustgap.training.checkpoint import Checkpointer
 from robustgap.training.compile import mode_for, speed_up
-from robustgap.training.factory import create_model
+from robustgap.training.factory import choose_precision, create_model
 from robustgap.training.step import Step
 from robustgap.training.tensorboard import scalar_logger
 
@@ -119,7 +119,7 @@ def _new_record(recipe: Recipe, labels: Labels, data: Data, model: nn.Module) ->
         "data_digest": data.digest,
         "extra_data_digest": data.extra_digest,
         "sizes": {"train": len(data.train), "val": len(data.val), "test": len(data.test)},
-        "precision_used": devices.choose_precision(recipe.precision, model, data.train.device),
+        "precision_used": choose_precision(recipe, model, data),
         "device": devices.describe(data.train.device),
         **provenance(),
         "starts": [],

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import tiny
+from training.interrupting import RECIPES
 
 from robustgap import devices, models
 from robustgap.calibration import device_check, modes, workload
@@ -159,3 +160,34 @@ def test_trainings_choice_of_kernels_does_not_reach_the_measures(tmp_path, monke
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
     stages.measure_task(task, runtime)
     assert seen == {False}
+
+
+@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_no_recipe_waits_in_a_step(tmp_path, name, precision):
+    recipe = tiny(tmp_path, *RECIPES[name], "++optimizer.rho=5e-3")[0].recipe
+    x, y = torch.rand(8, 1, 8, 8).cuda(), torch.arange(8).cuda()
+    step = Step(models.build(recipe.model, (1, 8, 8), 10).cuda(), recipe, precision, x, 8)
+    step.context |= {"epoch": 2, "indices": y}
+    step(x, y, 0.0)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        loss = step(x, y, 0.01)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert loss.isfinite() and all(p.isfinite().all() for p in step.model.parameters())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_graphed_recipe_ends_where_an_eager_one_does_or_is_declined(tmp_path, name):
+    # Without random starts or augmentation, since a capture draws other random numbers.
+    args = *(arg for arg in RECIPES[name] if not arg.startswith("aug=")), "aug=none", "eps=0"
+    found = []
+    for mode in False, "graph":
+        task, runtime, run = tiny(tmp_path / str(mode), *args, "device=cuda", "epochs=2")
+        stages.train_task(task, dataclasses.replace(runtime, compile=mode))
+        found.append(load_tensors(run.weights("last"))[0])
+    declined = "off: the loss uses state, epoch and indices, which a graph would freeze"
+    assert run.record()["starts"][0]["cuda_graph"] == (declined if name == "plugins" else "on")
+    torch.testing.assert_close(*found, rtol=1e-3, atol=1e-3)

@@ -1,21 +1,21 @@
 import copy
 import dataclasses
 import math
+from functools import partial
 
 import pytest
 import torch
 from helpers import tiny
+from safetensors.torch import load_file, save_file
 from torch import nn
-from training.interrupting import HARD, Killed, stop_after, weights
 
-from robustgap.config.recipe import OptimizerConfig
+from robustgap import training
 from robustgap.data.images import Images
-from robustgap.scheduling.stages import train_task
-from robustgap.store.tensors import load_tensors
+from robustgap.errors import Refusal
+from robustgap.store.nested_state import pack, unpack
 from robustgap.training.batches import epoch_batches
-from robustgap.training.optimizers import create_optimizer
-from robustgap.training.parts import create_parts
-from robustgap.training.schedules import step_decay
+from robustgap.training.optimizers import WeightUpdate
+from robustgap.training.schedules import create_schedule
 
 
 @pytest.mark.parametrize("images, size", [(10, 4), (9, 4), (3, 8), (7, 3)])
@@ -23,90 +23,90 @@ def test_batches_cover_the_data_and_extra_data_fills_half(tmp_path, images, size
     recipe = dataclasses.replace(tiny(tmp_path)[0].recipe, batch_size=size, aug=None)
     train = Images(torch.zeros(images, 1, 2, 2), torch.arange(images))
     extra = Images(torch.ones(2, 1, 2, 2), torch.tensor([100, 101]))
-    plain = [y for _, y in epoch_batches(train, None, recipe, 1)]
+    plain = [y for _, y, _ in epoch_batches(train, None, recipe, 1)]
     mixed = list(epoch_batches(train, extra, recipe, 1))
     assert len(plain) == len(mixed) == math.ceil(images / size)
     assert set(torch.cat(plain).tolist()) == set(range(images))
-    for x, y in mixed:
+    for x, y, indices in mixed:
+        assert torch.equal(indices, torch.where(y >= 100, y - 100 + images, y))
         assert torch.equal(x[:, 0, 0, 0] == 1, y >= 100)
         assert (y >= 100).sum() == len(y) // 2
     assert not torch.equal(plain[0], next(epoch_batches(train, None, recipe, 2))[1])
 
 
-def test_the_rate_drops_after_its_milestones(tmp_path):
-    recipe = dataclasses.replace(tiny(tmp_path)[0].recipe, lr=0.1, epochs=200)
-    rates = [step_decay(recipe)(epochs) for epochs in (0, 99.9, 100, 149.9, 150, 199.9)]
-    assert rates == pytest.approx([0.1, 0.1, 0.01, 0.01, 0.001, 0.001])
-    assert step_decay(dataclasses.replace(recipe, epochs=1))(0.9) == 0.1
+@pytest.mark.parametrize("share, expected", [(0.7, 7), (0.25, 2), (0.9, 9)])
+def test_extra_data_fills_its_share_of_a_batch(tmp_path, share, expected):
+    args = "extra_data=heldout", f"extra_data.share={share}", "batch_size=10", "aug=none"
+    train = Images(torch.zeros(40, 1, 2, 2), torch.zeros(40, dtype=torch.long))
+    extra = Images(torch.ones(5, 1, 2, 2), torch.ones(5, dtype=torch.long))
+    batches = epoch_batches(train, extra, tiny(tmp_path, *args)[0].recipe, 1)
+    assert [(len(y), int(y.sum())) for _, y, _ in batches] == [(10, expected)] * 4
 
 
-@pytest.mark.parametrize("algorithm", ["sgd", "adam"])
-def test_descent_follows_the_textbook_update(algorithm):
+@pytest.mark.parametrize(
+    "args, expected",
+    [
+        ((), {0: 1, 0.499: 1, 0.5: 0.1, 0.749: 0.1, 0.75: 0.01, 0.999: 0.01}),
+        (("epochs=1",), {0.9: 1}),
+        (("schedule.warmup=0.1",), {0: 0, 0.05: 0.5, 0.1: 1, 0.5: 0.1}),
+        (("schedule=constant", "schedule.warmup=0.2"), {0.05: 0.25, 0.2: 1, 0.99: 1}),
+        (("schedule=cosine",), {0: 1, 1 / 3: 0.75, 0.5: 0.5, 1: 0}),
+        (("schedule=cosine", "schedule.warmup=0.2"), {0.1: 0.5, 0.2: 1, 0.6: 0.5, 1: 0}),
+        (("schedule=one_cycle",), {0: 0, 0.1: 0.25, 0.4: 1, 0.7: 0.5, 1: 0}),
+    ],
+)
+def test_schedules_have_their_closed_forms(tmp_path, args, expected):
+    schedule = create_schedule(tiny(tmp_path, "epochs=200", "lr=0.3", *args)[0].recipe)
+    assert {at: schedule(at) / 0.3 for at in expected} == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    "args, reference",
+    [
+        ((), partial(torch.optim.SGD, momentum=0.9)),
+        (("optimizer.nesterov=true",), partial(torch.optim.SGD, momentum=0.9, nesterov=True)),
+        (("optimizer=adam",), torch.optim.Adam),
+        (("optimizer=adamw",), torch.optim.AdamW),
+    ],
+)
+@pytest.mark.parametrize("clip, decay_norms", [("null", True), (0.5, False)])
+def test_optimizers_follow_those_of_torch(tmp_path, args, reference, clip, decay_norms):
     torch.manual_seed(0)
-    layer = nn.Linear(3, 2, bias=False).double()
-    descent = create_optimizer(
-        layer, OptimizerConfig(algorithm, 0.9 if algorithm == "sgd" else None, 0.1)
+    ours = nn.Sequential(nn.Linear(3, 4), nn.LayerNorm(4), nn.Linear(4, 2)).double()
+    theirs = copy.deepcopy(ours)
+    args += f"optimizer.clip={clip}", f"optimizer.decay_norms={decay_norms}"
+    update = WeightUpdate(ours, tiny(tmp_path, *args, "optimizer.weight_decay=0.1")[0].recipe)
+    optimizer = reference(
+        {"params": p, "weight_decay": 0.1 * (decay_norms or name in ("0.weight", "2.weight"))}
+        for name, p in theirs.named_parameters()
     )
-    w, first, second = layer.weight.detach().clone(), 0, 0
-    for t, lr in enumerate([0.1, 0.1, 0.01], 1):
-        layer.weight.grad = torch.randn_like(w)
-        g = layer.weight.grad + 0.1 * w
-        descent.step(lr)
-        if algorithm == "sgd":
-            first = 0.9 * first + g
-            w = w - lr * first
-        else:
-            first, second = 0.9 * first + 0.1 * g, 0.999 * second + 0.001 * g**2
-            w = w - lr * first / (1 - 0.9**t) / ((second / (1 - 0.999**t)).sqrt() + 1e-8)
-    torch.testing.assert_close(layer.weight.detach(), w)
+    for lr in 0.0, 0.1, 0.1, 0.01:
+        gradients = [torch.randn_like(p) for p in ours.parameters()]
+        norm = torch.cat([g.flatten() for g in gradients]).norm()
+        for a, b, g in zip(ours.parameters(), theirs.parameters(), gradients, strict=True):
+            a.grad, b.grad = g.clone(), g * (1 if clip == "null" else min(1, clip / norm))
+        for group in optimizer.param_groups:
+            group["lr"] = lr
+        update.step(lr)
+        optimizer.step()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=1e-5, atol=1e-6)
 
 
-class Averaging:
-    """A part that the trainer has never heard of: it wraps the optimizer, and has its own model."""
-
-    def __init__(self, model, optimizer):
-        self.live, self.mean, self.optimizer = model, copy.deepcopy(model), optimizer
-        self.state_dict, self.load_state_dict = optimizer.state_dict, optimizer.load_state_dict
-
-    def step(self, lr):
-        self.optimizer.step(lr)
-        pairs = zip(self.mean.state_dict().values(), self.live.state_dict().values(), strict=True)
-        for mean, live in pairs:
-            mean.copy_((mean + live) / 2)
+def test_cutout_zeroes_one_square_of_half_the_side_anywhere():
+    torch.manual_seed(0)
+    holes = training.cutout(torch.ones(400, 2, 8, 10)) == 0
+    assert torch.equal(holes[:, 0], holes[:, 1])
+    corners = set()
+    for hole in holes[:, 0]:
+        top, left = hole.nonzero()[0].tolist()
+        assert hole.sum() == 16 and hole[top : top + 4, left : left + 4].sum() == 16
+        corners.add((top, left))
+    assert len(corners) == 5 * 7
 
 
-class Counting(torch.nn.Module):
-    """A schedule with state."""
-
-    def __init__(self):
-        super().__init__()
-        self.register_buffer("steps", torch.zeros(()))
-
-    def forward(self, epochs):
-        return 0.1 / float(self.steps.add_(1))
-
-
-def test_new_parts_with_state_are_saved_and_restored_without_the_trainer_knowing(
-    tmp_path, monkeypatch
-):
-    made = []
-
-    def create(recipe, model):
-        parts = create_parts(recipe, model)
-        parts.optimizer, parts.schedule = Averaging(model, parts.optimizer), Counting()
-        parts.eval_model, parts.live = parts.optimizer.mean, model
-        made.append(parts)
-        return parts
-
-    monkeypatch.setattr("robustgap.training.step.create_parts", create)
-    task, runtime, whole = tiny(tmp_path / "whole", *HARD)
-    train_task(task, runtime)
-    task, runtime, run = tiny(tmp_path / "resumed", *HARD)
-    with pytest.raises(Killed):
-        train_task(task, runtime, stop_after(2))
-    train_task(task, runtime)
-    assert weights(run) == weights(whole)
-    assert [row["lr"] for row in run.history()] == pytest.approx([0.1, 0.1 / 4, 0.1 / 7])
-    last, key = load_tensors(run.weights("last"))[0], "model.linear.weight"
-    assert torch.equal(last[key], made[-1].eval_model.state_dict()[key])
-    assert not torch.equal(last[key], made[-1].live.state_dict()[key])
+def test_nested_state_comes_back_from_a_file(tmp_path):
+    state = {"a": {0: torch.arange(3), "b": (1, 0.1, None)}, "c": [True, "text", torch.ones(())]}
+    save_file(pack(state), tmp_path / "file")
+    assert repr(unpack(load_file(tmp_path / "file"), torch.device("cpu"))) == repr(state)
+    with pytest.raises(Refusal, match="A set cannot be stored"):
+        pack({"a": {1}})

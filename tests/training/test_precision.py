@@ -5,13 +5,17 @@ import gzip
 import numpy as np
 import pytest
 import torch
+from helpers import tiny
 from measures import public_models
 from measures.measuring import digits, trained
 
-from robustgap import attacks, models
+from robustgap import attacks, devices, models
 from robustgap.config.recipe import Attack
+from robustgap.data.load import load_data
+from robustgap.errors import Refusal
 from robustgap.models.attack_model import FrozenCopy
 from robustgap.training import Attacker
+from robustgap.training.factory import choose_precision
 
 
 def cifar(folder):
@@ -63,3 +67,15 @@ def test_a_one_step_kl_attack_is_made_in_float32():
         torch.manual_seed(0)
         found.append(Attacker(network, Attack.of(eps, 1), model).kl(x[:64]))
     assert torch.equal(*found)
+
+
+def test_bfloat16_is_avoided_where_a_strided_conv_meets_a_single_pixel(tmp_path, monkeypatch):
+    monkeypatch.setattr(devices, "has_bfloat16", lambda _: True)
+    task, runtime, _ = tiny(tmp_path)
+    data = load_data(task.recipe.dataset, None, runtime.data_dir, torch.device("cpu"))
+    convs = [torch.nn.Conv2d(width, 80, 3, 2, 1) for width in (1, 80, 80, 80)]
+    shallow, deep = torch.nn.Sequential(*convs[:3]), torch.nn.Sequential(*convs)
+    assert choose_precision(task.recipe, shallow, data) == "bf16"
+    assert choose_precision(task.recipe, deep, data) == "fp32"
+    with pytest.raises(Refusal, match="single pixel"):
+        choose_precision(tiny(tmp_path, "precision=bf16")[0].recipe, deep, data)

@@ -34,6 +34,7 @@ class Snapshot:
         sys.path[:] = swapped(sys.path)
         # An editable install may use an import hook instead of sys.path, so add every copy.
         folders = dict.fromkeys([*swapped(runtime.import_paths), *self.copies.values()])
+        add_import_paths(folders)
         return dataclasses.replace(runtime, import_paths=tuple(folders))
 
 

@@ -1,0 +1,3 @@
+padding: 1
+_target_: my_recipe.noise
+sigma: 0.05

@@ -1,0 +1,2 @@
+_target_: my_recipe.running_targets
+start: 2

@@ -1,0 +1,2 @@
+_target_: my_recipe.rmsprop
+alpha: 0.99

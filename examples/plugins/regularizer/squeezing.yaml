@@ -1,0 +1,2 @@
+_target_: my_recipe.logit_squeezing
+weight: 0.05

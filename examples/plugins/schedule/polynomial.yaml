@@ -1,0 +1,2 @@
+_target_: my_recipe.polynomial
+power: 2

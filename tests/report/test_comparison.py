@@ -1,0 +1,62 @@
+"""The comparison of configurations over seeds."""
+
+import csv
+
+import pandas as pd
+import pytest
+from helpers import run
+
+from robustgap.analysis.results_table import Unsupported, build_results_table
+from robustgap.analysis.stats.correlation import comparable
+from robustgap.config.analysis import AnalysisSettings
+from robustgap.report.findings import Findings
+from robustgap.report.sections import comparison
+
+FACTORS = ("method", "method.beta", "aug")
+
+
+def models(seeds=3):
+    rows = [
+        {"method": method, "method.beta": beta, "aug": "none", "seed": seed, "norm_x": seed + shift}
+        | {"test_error": 20 + shift, "test_robust_error": error + shift, "gap": seed - shift}
+        for method, beta, shift in (("at", None, 0), ("trades", 6, 2), ("trades", 10, 1))
+        for seed, error in enumerate([42, 35, 32][:seeds])
+    ]
+    return build_results_table(pd.DataFrame(rows), AnalysisSettings(), ["norm_x"], FACTORS)
+
+
+def test_a_row_has_the_mean_and_the_sample_deviation_of_its_seeds():
+    (table,) = comparison.table(Findings(models(), None))
+    columns = {column.title: column for column in table.columns}
+    assert list(columns["method.beta"].values) == ["n/a", "6", "10"]
+    assert columns["clean"].values == [80, 78, 79] and columns["gap"].values == [1, -1, 0]
+    # The accuracies 58, 65 and 68 have squared deviations that add up to 158 / 3.
+    assert columns["robust"].values[0] == pytest.approx(191 / 3)
+    assert columns["robust"].std == pytest.approx([(158 / 3 / 2) ** 0.5] * 3)
+
+
+def test_one_seed_gives_the_reason_instead():
+    with pytest.raises(Unsupported, match="several seeds"):
+        list(comparison.table(Findings(models(seeds=1), None)))
+
+
+def test_a_run_without_a_nested_factor_is_compared_with_each_of_its_levels():
+    assert set(comparable(models(), "method.beta")["method"]) == {"trades"}
+    pairs = comparable(models(), "method").groupby(["method.beta", "seed"])["method"].agg(sorted)
+    assert pairs.tolist() == [["at", "trades"]] * 6
+
+
+@pytest.mark.slow
+def test_a_study_with_seeds_reports_the_comparison(tmp_path):
+    small = "dataset=digits", "epochs=2", "steps=1", "measures=basic", "history_size=50"
+    narrow = "schedule=cosine", "averaging=ema", "label_smoothing=0.1", "grid.method.beta=[1,6]"
+    run("study", "study=recipes", *small, *narrow, "bootstrap=0", cwd=tmp_path)
+    folder = tmp_path / "outputs/reports/recipes"
+    rows = list(csv.DictReader((folder / "tables/comparison.csv").read_text().splitlines()))
+    table = pd.read_csv(folder / "table.csv").query("`method.beta` == 6 and checkpoint == 'last'")
+    assert [row["method.beta"] for row in rows] == ["n/a", "1", "6"] and len(table) == 3
+    for suffix, how in ("", "mean"), (" std", "std"):
+        expected = table["test_robust_acc"].agg(how)
+        assert float(rows[2][f"robust (last){suffix}"]) == pytest.approx(expected, abs=0.0051)
+    assert r"\pm" in (folder / "tables/comparison.tex").read_text()
+    assert (folder / "figures/comparison_curves.pdf").exists()
