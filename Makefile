@@ -28,6 +28,7 @@ benchmark: .venv/.installed-dev
 	$(INSTALL) --no-deps torchattacks==3.5.1 tqdm
 	$(BIN)/python -m benchmarks.training $(ARGS)
 	$(BIN)/python -m benchmarks.convs
+	$(BIN)/python -m benchmarks.averaging
 	$(BIN)/python -m benchmarks.measures
 	$(BIN)/python -m benchmarks.study
 

@@ -47,6 +47,7 @@ SHRINK = {
     r"^study.*study=(demo|mini)": "optimizer=sgd aug=none early_stop=on",
     r"^study.*study=mini": "method=at batch_size=32 extra_data=none",
     r"^study.*study=cifar_small": "model=tiny_cnn early_stop=on",
+    r"^study.*study=recipes": "schedule=cosine averaging=ema label_smoothing=0.1 early_stop=on",
     r"^study.*study=tian_": "induced.epochs=1",
 }
 

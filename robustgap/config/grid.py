@@ -71,7 +71,7 @@ def expand(config: Config) -> Plan:
             key = repr((settings["probe"], settings.get("measures"), recipe.selection.attack))
             if key not in measurings:
                 measurings[key] = parse_measure_config(settings, recipe.selection.attack)
-            labels = _labels(choices, recipe) | shown
+            labels = _labels(choices, recipe, factors) | shown
             labels.pop("early_stop", None)
             tasks[recipe.id] = Task(recipe, labels, (), measurings[key])
         if twin := cells.get((recipe.id, checkpoint)):
@@ -131,13 +131,13 @@ def _check_used(config: Config, recipes: list[Recipe]) -> None:
         )
 
 
-def _labels(choices: dict[str, Any], recipe: Recipe) -> Labels:
+def _labels(choices: dict[str, Any], recipe: Recipe, factors: tuple[str, ...] = ()) -> Labels:
     if choices["aug"] == "none" and recipe.aug:
         raise Refusal("aug=none would augment with these settings. Leave it out of the grid.")
     labels: Labels = {
         group: choices[group]
         for group in GROUPS
-        if group != "early_stop" and choices[group] != OPTIONAL.get(group)
+        if group != "early_stop" and (group in factors or choices[group] != OPTIONAL.get(group))
     }
     steps = recipe.attack.steps if recipe.attack else None
     return labels | {"steps": steps, "batch_size": recipe.batch_size, "seed": recipe.seed}

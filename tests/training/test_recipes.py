@@ -121,7 +121,7 @@ def test_the_average_is_what_is_validated_and_stored(tmp_path, monkeypatch):
     train_task(task, runtime)
     average, key = steps[0].parts.eval_model.eval(), "model.linear.weight"
     assert not torch.equal(average.state_dict()[key], steps[0].model.state_dict()[key])
-    for checkpoint in "last", 3:
+    for checkpoint in "last", "epoch0003":
         stored = load_tensors(folder.weights(checkpoint))[0]
         torch.testing.assert_close(stored, dict(average.state_dict()), rtol=0, atol=0)
     x, y = load_data(task.recipe.dataset, None, runtime.data_dir, torch.device("cpu")).val.batch(
