@@ -17,7 +17,12 @@ RECIPE_KEYS = (
     *("batch_size", "eps", "norm", "steps", "step_size", "epochs", "lr", "milestones"),
     *("lr_decay", "label_smoothing", "seed", "precision", "select_on", "keep_epochs"),
 )
-RESERVED = ("run_id", "checkpoint", "attack", "selected_on", "epoch", "test_size", "flags", "gap")
+# The other columns of a study's table. A factor with such a name would be overwritten.
+RESERVED = (
+    *("run_id", "checkpoint", "seed", "attack", "selected_on", "epoch", "test_size", "flags"),
+    *("train_error", "test_error", "train_robust_error", "test_robust_error", "test_robust_acc"),
+    *("gap", "clean_gap", "role", "parent"),
+)
 
 
 class Level(NamedTuple):
@@ -32,7 +37,7 @@ def read_factors(config: Config) -> dict[str, list[Level]]:
         if value is None:
             factors.pop(factor, None)
         elif isinstance(value, dict):
-            factors[factor] = _named_levels(factor, value)
+            factors[factor] = _named_levels(factor, value, config.raw.get("measures") or {})
         elif factor.partition(".")[0] in RECIPE_KEYS:
             factors[factor] = _plain_levels(factor, value, config)
         elif factor in factors:  # the command line keeps some of a study's named levels
@@ -92,8 +97,8 @@ def _plain_levels(factor: str, values: list[Any], config: Config) -> list[Level]
     return [Level(unset if v is None else parse_fraction(v), {factor: v}) for v in values]
 
 
-def _named_levels(factor: str, node: Settings) -> list[Level]:
-    if factor in RESERVED or not factor.isidentifier():
+def _named_levels(factor: str, node: Settings, measures: Settings) -> list[Level]:
+    if factor in (*RESERVED, *measures) or not factor.isidentifier():
         raise Refusal(f"A factor cannot be called '{factor}'. Give grid.{factor} another name.")
     levels = []
     for name, settings in node.items():

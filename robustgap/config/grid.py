@@ -179,7 +179,7 @@ def _combinations(
     for factor, levels in grid.items():
         for name, key in ((level.name, key) for level in levels for key in level.settings):
             # A study's own `steps` may be left over when its methods are narrowed to `standard`.
-            if (factor, str(name), key) not in used and "." in key:
+            if (factor, str(name), key) not in used and key not in ("steps", "step_size"):
                 raise Refusal(
                     f"grid.{factor} sets {key}, which none of its runs has. Check the key."
                 )

@@ -168,7 +168,7 @@ def _parse_data(kind: Any, node: Any, key: str, **parsed: Any) -> Any:
     if kind is ExtraData and node["name"] is None:
         return None
     path, digest = None if node["path"] is None else schema.absolute_path(node["path"]), None
-    if node["name"] in USER_FILES:
+    if node["name"] in USER_FILES or (parsed.get("function") and path):
         if path is None:
             raise Refusal(f"{key}={node['name']} needs {key}.path=PATH.")
         if not path.exists():

@@ -15,6 +15,7 @@ from robustgap.config.recipe import AugmentationConfig, Averaging, OptimizerConf
 from robustgap.config.schema import ANY_CASE, Flag, PositiveInt, Settings, check_group, parse
 from robustgap.errors import Refusal
 
+ONE_CYCLE = "robustgap.training.one_cycle"
 Split = Annotated[Literal["val", "test"], ANY_CASE]
 Weight = Annotated[schema.FiniteFloat, Field(ge=0)]
 SIDE = Annotated[schema.FiniteFloat, Field(gt=0, le=1)]
@@ -83,6 +84,8 @@ def applies(key: str, settings: Settings) -> bool:
         return all(settings["method"].get(flag, True) for flag in ("attacks", "uses_steps"))
     if key in ("milestones", "lr_decay"):
         return settings["schedule"].get("_target_") == STEP_DECAY
+    if key == "schedule.warmup":
+        return settings["schedule"].get("_target_") != ONE_CYCLE
     return not key.startswith("extra_data.") or settings["extra_data"]["name"] is not None
 
 
@@ -96,7 +99,7 @@ def _parse_schedule(node: Any) -> Component | None:
     node = dict(check_group("schedule", node))
     if str(node.get("_target_")).startswith("robustgap.") and not node.get("warmup"):
         node.pop("warmup", None)
-    elif node.get("_target_") == "robustgap.training.one_cycle":
+    elif node.get("_target_") == ONE_CYCLE:
         raise Refusal(
             "schedule=one_cycle has its own rise, so it takes no schedule.warmup. Remove it."
         )

@@ -151,7 +151,9 @@ def _open(data: Dataset | ExtraData, data_dir: Path, *, repair: bool = False) ->
             cache.ensure(data_dir, name, partial(_read_user_files, files), repair=repair)
         elif not _is_cached(data):
             assert isinstance(data, Dataset)
-            return _read_uncached(Dataset(name, data.path, function=data.function))
+            if data.digest:
+                _check_unchanged(data)
+            return _read_uncached(Dataset(name, data.path, data.digest, function=data.function))
         return cache.read(data_dir, name)
     except cache.Damaged as damage:
         command = cache.prepare_command(data_dir, data)

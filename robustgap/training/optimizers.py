@@ -4,6 +4,7 @@ SGD, Adam and AdamW call torch's update functions, but are not its classes. Thos
 compiler, which takes seconds, and their state would not have the names that format 1 stores.
 """
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
@@ -96,7 +97,16 @@ class WeightUpdate:
         self.parameters = list(model.parameters())
         groups = _groups(model, decay_norms=recipe.optimizer.decay_norms is not False)
         component = recipe.optimizer.component
-        self.optimizer = component.load(["params", "lr"])(groups, lr=recipe.lr)
+        create = component.load(["params", "lr"])
+        for key in inspect.signature(create).parameters.keys() & {"rho", "clip"}:
+            if getattr(recipe.optimizer, key) is not None:  # Adadelta's rho would turn on AWP
+                raise Refusal(
+                    f"optimizer.{key} is a setting of robustgap, so it does not reach "
+                    f"{component.target}. Wrap that in a function with another name for it."
+                )
+        # People iterate over `params`, so give groups only if there have to be several.
+        plain = not component.built_in and recipe.optimizer.decay_norms is not False
+        self.optimizer = create(list(self.parameters) if plain else groups, lr=recipe.lr)
         self.built_in = isinstance(self.optimizer, _BuiltIn)
         if not (self.built_in or isinstance(self.optimizer, torch.optim.Optimizer)):
             raise Refusal(f"{component.target} must return a torch.optim.Optimizer.")

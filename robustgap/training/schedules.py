@@ -9,6 +9,7 @@ from functools import partial
 
 from robustgap.config import Component, Recipe
 from robustgap.config.component import STEP_DECAY
+from robustgap.errors import Refusal
 
 Schedule = Callable[[float], float]
 
@@ -39,8 +40,20 @@ def one_cycle(progress: float) -> float:
 
 def create_schedule(recipe: Recipe) -> Schedule:
     """A function from the progress to the learning rate."""
-    function = (recipe.schedule or Component(STEP_DECAY)).load(["progress"])
+    component = recipe.schedule or Component(STEP_DECAY)
+    function = component.load(["progress"])
     if function.func is step_decay:
         keys = "epochs", "milestones", "lr_decay"
         function = partial(function, **{key: getattr(recipe, key) for key in keys})
-    return lambda progress: recipe.lr * float(function(progress))
+
+    def rate(progress: float) -> float:
+        factor = function(progress)
+        # A negative rate would climb the loss without any error.
+        if not (hasattr(factor, "__float__") and 0 <= factor < math.inf):
+            raise Refusal(
+                f"{component.target} returned {factor!r} at progress {progress:g}. A schedule "
+                "must return a number of at least 0."
+            )
+        return recipe.lr * float(factor)
+
+    return rate

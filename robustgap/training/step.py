@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from robustgap.attacks import Network
 from robustgap.config import Recipe
 from robustgap.devices import autocast
+from robustgap.errors import Refusal
 from robustgap.models.attack_model import make_attack_model
 from robustgap.training import methods
 from robustgap.training.awp import awp_backward, perturbed_weights
@@ -57,10 +58,21 @@ class Step:
 
     def __call__(self, x: Tensor, y: Tensor, lr: float) -> Tensor:
         if self.parts.transform:
-            x = self.parts.transform(self.context, x)
+            changed = self.parts.transform(self._context(x), x)
+            if not isinstance(changed, Tensor) or changed.shape != x.shape:
+                raise Refusal(
+                    f"{self.parts.transform.target} must return one tensor with the shape of its "
+                    "batch. To change the labels too, write a method."
+                )
+            x = changed
         loss = (self.replay or self.backward)(x, y)
         self.parts.update(lr)
         return loss
+
+    def _context(self, x: Tensor) -> dict[str, Any]:
+        if self.context["indices"] is None:  # in a trial or a calibration
+            return self.context | {"indices": torch.arange(len(x), device=x.device)}
+        return self.context
 
     def backward(self, x: Tensor, y: Tensor) -> Tensor:
         """Run the attack, put the weight gradients in `.grad`, and return the loss."""
@@ -69,15 +81,20 @@ class Step:
             if self.uses_copy:
                 self.frozen.refresh()
             attacker = Attacker(self.attacked, self.recipe.attack, self.model)
-        context = self.context
-        if context["indices"] is None and "indices" in self.extras:  # in a trial, before training
-            context = context | {"indices": torch.arange(len(x), device=x.device)}
+        context = self._context(x)
         terms = [self.parts.method(context, self.trained, x, y, attacker)]
         if self.parts.regularizer:
             # In float32 and uncompiled, because a regulariser may need second derivatives.
             terms.append(
                 self.parts.regularizer(context, self.model, x, y, self.recipe.selection.attack)
             )
+
+        for function, term in zip(self.functions, terms, strict=True):
+            if not callable(term):
+                raise Refusal(
+                    f"{function.target} must return a function that computes the loss, as in "
+                    "`return lambda: loss(model(x))`."
+                )
 
         def loss() -> Tensor:
             return reduce(torch.add, (term() for term in terms))

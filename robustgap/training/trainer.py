@@ -15,6 +15,7 @@ from robustgap import devices
 from robustgap.config import Labels, Recipe, Runtime, derive_seed
 from robustgap.data.images import Data
 from robustgap.models.attack_model import FrozenCopy, make_attack_model
+from robustgap.randomness import seed_all
 from robustgap.store.provenance import provenance
 from robustgap.store.run import STATE, Result, Run
 from robustgap.training import metrics
@@ -94,7 +95,7 @@ def train(
 
 def _train_epoch(step: Step, recipe: Recipe, data: Data, epoch: int) -> tuple[float, float]:
     """Return the first step's learning rate, and the mean loss."""
-    torch.manual_seed(derive_seed(recipe.seed, "epoch", epoch))  # for attacks and dropout
+    seed_all(derive_seed(recipe.seed, "epoch", epoch))  # for attacks, dropout and plug-ins
     batches = epoch_batches(data.train, data.extra, recipe, epoch, step.parts.augmentation)
     total, images, rates = torch.zeros((), device=data.train.device), 0, []
     steps = batches_per_epoch(data.train, recipe)

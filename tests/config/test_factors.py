@@ -1,8 +1,12 @@
 """Nested factors, levels that set several keys, and the settings beyond the paper's recipe."""
 
+import pandas as pd
 import pytest
 from helpers import planned, tiny
 
+from robustgap.analysis.results_table import build_results_table
+from robustgap.analysis.stats.correlation import psi
+from robustgap.config import AnalysisSettings
 from robustgap.errors import Refusal
 
 STUDY = "name=s", "dataset=digits"
@@ -91,9 +95,27 @@ def test_a_setting_enters_the_id_only_when_it_is_on(tmp_path):
         ("method=trades grid.method.bta=[1,6]", "method.bta"),
         ("grid.t={a:{eps:0.1},b:{eps:0.2}} grid.eps=[0.1]", "Both grid.t and grid.eps"),
         ("grid.t={a:{epz:0.1}}", "cannot set 'epz'"),
+        ("schedule=cosine grid.lr_decay=[0.1,0.2]", "none of its runs has"),
+        ("grid.test_error={a:{lr:0.1}}", "cannot be called"),
+        ("grid.average_ce={a:{lr:0.1}}", "cannot be called"),
         ("grid.t={a:{eps:0.1},b:{eps:0.1}}", "the same run"),
     ],
 )
 def test_an_impossible_combination_is_refused_while_planning(args, message):
     with pytest.raises(Refusal, match=message):
         planned(*STUDY, *args.split())
+
+
+def test_a_warmup_factor_skips_the_schedule_with_its_own_rise():
+    assert levels("grid.schedule=[cosine,one_cycle]", "grid.schedule.warmup=[0,0.1]") == [
+        *(("cosine", 0), ("cosine", 0.1), ("one_cycle", None))
+    ]
+
+
+def test_named_levels_are_compared_although_they_set_eps_or_the_method():
+    table = pd.DataFrame(
+        {"setup": ["a", "b", "b"], "method.beta": [None, 1, 6], "eps": [0.1, 0.5, 0.5]}
+    ).assign(seed=0, gap=[1, 2, 3], margin=[1, 2, 0])
+    settings = AnalysisSettings(factors=("setup", "method.beta", "eps"))
+    row = psi(build_results_table(table, settings)).set_index("factor").loc["setup"]
+    assert (row["n"], row["value"], row["std"]) == (2, 0, 1)

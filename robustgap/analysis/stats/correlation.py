@@ -9,6 +9,7 @@ import pandas as pd
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
+from robustgap.analysis.columns import FACTORS
 from robustgap.analysis.results_table import ResultsTable, Unsupported
 from robustgap.analysis.stats import bootstrap
 from robustgap.analysis.stats.kendall import column_taus, weighted_tau
@@ -92,7 +93,20 @@ def comparable(models: ResultsTable, factor: str) -> pd.DataFrame:
     # run is left out for that factor, and joins each of its levels for the parent, `method`.
     if _parent(factor):
         return levels[levels[factor] != ""]
-    for child in (other for other in models.factors if _parent(other) == factor):
+
+    def decides(values: pd.Series) -> bool:
+        return factor not in FACTORS and values.groupby(levels[factor]).nunique().max() == 1
+
+    # A factor with named levels may choose the parent's option, or bring its own eps.
+    children = [
+        other
+        for other in models.factors
+        if (parent := _parent(other)) == factor
+        or (parent and parent not in models.factors and decides(levels[other] == ""))
+    ]
+    if factor != "eps" and "eps" in models.factors and decides(levels["eps"]):
+        levels = levels.assign(eps="")
+    for child in children:
         given, without = levels[levels[child] != ""], levels[levels[child] == ""]
         names = sorted(set(given[child])) or [""]
         levels = pd.concat([given, *(without.assign(**{child: name}) for name in names)])

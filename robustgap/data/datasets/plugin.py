@@ -12,6 +12,7 @@ from robustgap.errors import Refusal, one_line
 
 def read(dataset: Dataset, _data_dir: Path) -> Streams:
     from robustgap.data.loaders import read_splits  # imports torch
+    from robustgap.randomness import seeded
 
     assert dataset.function is not None
     function, target = dataset.function.load(), dataset.function.target
@@ -21,7 +22,8 @@ def read(dataset: Dataset, _data_dir: Path) -> Streams:
             f"{target} has no argument `path`, so it does not read dataset.path. Remove it."
         )
     try:
-        train, test = function(**{"path": Path(dataset.path)} if dataset.path else {})
+        with seeded(0):  # or a random split would differ from one process to the next
+            train, test = function(**{"path": Path(dataset.path)} if dataset.path else {})
     except Exception as error:  # anyone's code can raise anything
         raise Refusal(
             f"{target} did not return a training and a test set ({one_line(error)}). Each must be "

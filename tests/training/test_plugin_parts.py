@@ -1,0 +1,104 @@
+"""Parts of a recipe as people write them, mistakes included."""
+
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import planned, tiny
+from training.interrupting import Killed, stop_after, weights
+
+from robustgap.calibration import workload
+from robustgap.data.datasets import plugin
+from robustgap.errors import Refusal
+from robustgap.scheduling.stages import train_task
+
+CPU = torch.device("cpu")
+
+
+def jitter(x, indices):
+    assert len(indices) == len(x)
+    return x * np.random.uniform(0.5, 1) * random.uniform(0.5, 1)
+
+
+def two_rates(params, lr):
+    groups = [{"params": [p for p in params if p.dim() > 1]}]
+    groups += [{"params": [p for p in params if p.dim() <= 1], "lr": lr / 2}]
+    return torch.optim.SGD(groups, lr=lr, momentum=0.9)
+
+
+def noise(path=None):
+    x, y = torch.rand(200, 1, 8, 8), np.random.permutation(200) % 2
+    return (x[:150], y[:150]), (x[150:], y[150:])
+
+
+def pair(x):
+    return x, x
+
+
+def falling(progress):
+    return 1 - 2 * progress
+
+
+def value(model, x, y, attack):
+    return model(x).mean()
+
+
+def own(group, function):
+    return f"++{group}._target_={__name__}.{function.__name__}"
+
+
+def optimizer(folder, text):
+    (folder / "optimizer").mkdir()
+    (folder / "optimizer/mine.yaml").write_text(text)
+    return "--config-dir", str(folder), "optimizer=mine"
+
+
+def test_draws_from_numpy_and_python_and_own_groups_resume_bit_for_bit(tmp_path):
+    args = *optimizer(tmp_path, f"_target_: {__name__}.two_rates"), own("aug", jitter)
+    task, runtime, whole = tiny(tmp_path / "whole", *args)
+    train_task(task, runtime)
+    task, runtime, resumed = tiny(tmp_path / "resumed", *args)
+    with pytest.raises(Killed):
+        train_task(task, runtime, stop_after(1))
+    train_task(task, runtime)
+    assert weights(resumed) == weights(whole)
+
+
+def test_calibration_gives_an_augmentation_its_indices(tmp_path):
+    recipe = tiny(tmp_path, own("aug", jitter))[0].recipe
+    data = workload.batches_of(recipe, 8, CPU)
+    workload.stepping(workload.new_step(recipe, data), data, 8)()
+
+
+def test_a_data_function_is_seeded_and_its_files_enter_the_id(tmp_path):
+    def task(name, content):
+        (tmp_path / name).write_text(content)
+        args = "dataset=digits", "dataset.name=mine", f"dataset.path={tmp_path / name}"
+        return planned("name=s", *args, own("dataset", noise)).tasks[0]
+
+    first = task("a", "1")
+    assert first.id == task("b", "1").id != task("c", "2").id
+    one, other = (plugin.read(first.recipe.dataset, Path())["train"] for _ in range(2))
+    assert np.array_equal(one.y, other.y)
+    assert np.array_equal(next(iter(one.chunks())), next(iter(other.chunks())))
+
+
+def test_an_optimizers_own_rho_does_not_turn_on_awp(tmp_path):
+    args = optimizer(tmp_path, "_target_: torch.optim.Adadelta\nrho: 0.9")
+    with pytest.raises(Refusal, match="does not reach torch.optim.Adadelta"):
+        train_task(*tiny(tmp_path, *args)[:2])
+
+
+@pytest.mark.parametrize(
+    "args, message",
+    [
+        ([own("aug", pair)], "one tensor"),
+        ([own("schedule", falling), "~schedule.warmup"], "at least 0"),
+        ([own("regularizer", value)], "must return a function"),
+    ],
+)
+def test_a_wrong_result_is_refused(tmp_path, args, message):
+    with pytest.raises(Refusal, match=message):
+        train_task(*tiny(tmp_path, *args)[:2])
