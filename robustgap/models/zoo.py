@@ -17,6 +17,17 @@ from robustgap.models.builder import ACTIVATIONS
 DATASETS = {10: "cifar10", 100: "cifar100"}  # by their number of classes
 
 
+def check_timm(name: str, options: dict[str, Any]) -> None:
+    if find_spec("timm") is None:
+        raise Refusal("model=timm needs the package: pip install 'robustgap[timm]'.")
+    import timm
+
+    if not timm.is_model(name):
+        raise Refusal(f"timm has no model '{name}'. {suggest(name, timm.list_models())[:200]}")
+    for key in (key for key in options if key.startswith(("pretrained", "checkpoint"))):
+        raise Refusal(f"model=timm starts from random weights, so it takes no model.{key}.")
+
+
 def timm_model(
     name: str,
     channels: int = 3,
@@ -26,14 +37,9 @@ def timm_model(
     **options: Any,
 ) -> nn.Module:
     """An architecture of timm with random weights. `options` go to `timm.create_model`."""
-    if find_spec("timm") is None:
-        raise Refusal("model=timm needs the package: pip install 'robustgap[timm]'.")
+    check_timm(name, options)
     import timm
 
-    if not timm.is_model(name):
-        raise Refusal(f"timm has no model '{name}'. {suggest(name, timm.list_models())[:200]}")
-    for key in (key for key in options if key.startswith(("pretrained", "checkpoint"))):
-        raise Refusal(f"model=timm starts from random weights, so it takes no model.{key}.")
     options |= {"in_chans": channels, "num_classes": classes}
     if activation:
         options["act_layer"] = ACTIVATIONS[parse(Activation, activation, "model.activation")]

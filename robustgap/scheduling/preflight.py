@@ -25,8 +25,10 @@ def check_code(tasks: Sequence[Task], runtime: Runtime) -> None:
         "pyautoattack"
     ):
         raise Refusal("APGD and AutoAttack need pyautoattack: pip install 'robustgap[autoattack]'.")
-    if TIMM in targets and find_spec("timm") is None:
-        raise Refusal("model=timm needs the package: pip install 'robustgap[timm]'.")
+    for model in {task.recipe.model for task in tasks if task.recipe.model.target == TIMM}:
+        from robustgap.models.zoo import check_timm
+
+        check_timm(str(model.params["name"]), model.params)
     for target in sorted(targets):
         package, dot, _ = target.partition(".")
         if not (package and dot) or find_spec(package) is None:

@@ -15,6 +15,7 @@ from robustgap import attacks, models, training
 from robustgap.config import Attack
 from robustgap.data.load import load_data
 from robustgap.errors import Refusal
+from robustgap.scheduling import preflight
 from robustgap.scheduling.stages import train_task
 from robustgap.store.tensors import load_tensors
 from robustgap.training.methods import Attacker
@@ -187,6 +188,8 @@ def test_a_timm_architecture_trains_and_a_misspelt_one_is_refused(tmp_path):
     assert folder.result().status == "done"
     with pytest.raises(Refusal, match="timm has no model 'resnet188'.*resnet18"):
         train_task(*tiny(tmp_path, *args, "model.name=resnet188")[:2])
+    with pytest.raises(Refusal, match="timm has no model"):
+        preflight.check_code([tiny(tmp_path, *args, "model.name=resnet188")[0]], runtime)
 
 
 @pytest.mark.slow
