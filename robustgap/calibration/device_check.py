@@ -35,6 +35,8 @@ def check_device(runtime: Runtime, device: torch.device, template: Recipe) -> It
         method=Component("robustgap.training.at"),
         attack=Attack.of(workload.TINY_EPS, 2),
         optimizer=dataclasses.replace(template.optimizer, rho=None),
+        regularizer=None,  # the reference is the plain cross-entropy
+        label_smoothing=None,
     )
     sizes = Sizes(32, 0, 2, (3, 16, 16), 10)
     data, on_cpu = workload.synthetic_data(sizes, device), workload.synthetic_data(sizes, CPU)

@@ -10,6 +10,7 @@ from helpers import planned, tiny
 from training.interrupting import Killed, stop_after, weights
 
 from robustgap.calibration import workload
+from robustgap.calibration.device_check import check_device
 from robustgap.data.datasets import plugin
 from robustgap.errors import Refusal
 from robustgap.scheduling.stages import train_task
@@ -102,3 +103,8 @@ def test_an_optimizers_own_rho_does_not_turn_on_awp(tmp_path):
 def test_a_wrong_result_is_refused(tmp_path, args, message):
     with pytest.raises(Refusal, match=message):
         train_task(*tiny(tmp_path, *args)[:2])
+
+
+def test_the_device_check_ignores_what_a_recipe_adds_to_the_loss(tmp_path):
+    task, runtime, _ = tiny(tmp_path, "label_smoothing=0.5", own("regularizer", value))
+    list(check_device(runtime, CPU, task.recipe))
