@@ -51,7 +51,8 @@ def new_step(recipe: Recipe, data: Data, precision: str | None = None) -> Step:
     model = create_model(recipe, data)
     recipe = dataclasses.replace(recipe, attack=recipe.attack and tiny(recipe.attack))
     precision = precision or precision_of(recipe, model, data)
-    return Step(model, recipe, precision, data.train.batch(slice(0, 2))[0], len(data.train))
+    examples = dataset_sizes(recipe.dataset).train  # `data` may be smaller than a later batch
+    return Step(model, recipe, precision, data.train.batch(slice(0, 2))[0], examples)
 
 
 def stepping(step: Step, data: Data, size: int) -> Callable[[], Tensor]:

@@ -70,8 +70,11 @@ class Step:
         return loss
 
     def _context(self, x: Tensor) -> dict[str, Any]:
-        if self.context["indices"] is None:  # in a trial or a calibration
-            return self.context | {"indices": torch.arange(len(x), device=x.device)}
+        functions = filter(None, [*self.functions, self.parts.transform])
+        # A trial or a calibration has no indices.
+        if self.context["indices"] is None and any("indices" in f.extras for f in functions):
+            indices = torch.arange(len(x), device=x.device) % (self.context["examples"] or len(x))
+            return self.context | {"indices": indices}
         return self.context
 
     def backward(self, x: Tensor, y: Tensor) -> Tensor:

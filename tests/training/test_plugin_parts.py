@@ -18,8 +18,8 @@ from robustgap.scheduling.stages import train_task
 CPU = torch.device("cpu")
 
 
-def jitter(x, indices):
-    assert len(indices) == len(x)
+def jitter(x, indices, examples):
+    assert len(indices) == len(x) and indices.max() < examples
     return x * np.random.uniform(0.5, 1) * random.uniform(0.5, 1)
 
 
@@ -69,8 +69,8 @@ def test_draws_from_numpy_and_python_and_own_groups_resume_bit_for_bit(tmp_path)
 
 def test_calibration_gives_an_augmentation_its_indices(tmp_path):
     recipe = tiny(tmp_path, own("aug", jitter))[0].recipe
-    data = workload.batches_of(recipe, 8, CPU)
-    workload.stepping(workload.new_step(recipe, data), data, 8)()
+    step = workload.new_step(recipe, workload.batches_of(recipe, 2, CPU))
+    workload.stepping(step, workload.batches_of(recipe, 128, CPU), 128)()
 
 
 def test_a_data_function_is_seeded_and_its_files_enter_the_id(tmp_path):
