@@ -31,6 +31,7 @@ benchmark: .venv/.installed-dev
 	$(BIN)/python -m benchmarks.averaging
 	$(BIN)/python -m benchmarks.measures
 	$(BIN)/python -m benchmarks.study
+	$(BIN)/python -m benchmarks.budget
 
 gpu: .venv/.installed-dev
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch sees no GPU.")'

@@ -9,3 +9,7 @@ name: null # the name of the study's folder and report; null means the name of t
 paper_grid: false # whether this is the experiment of Kim et al.
 induced: null # how the tian_* studies train on induced data
 grid: {} # each factor's levels, as in 'grid.method=[at,trades]'
+budget: # run only a balanced part of the grid
+  runs: null # the number of trainings
+  hours: null # the device hours for training and measuring, as `calibrate` prices them
+  seed: 0 # picks another balanced order

@@ -56,7 +56,9 @@ def study_plan(config: Config) -> Plan:
             raise Refusal(f"name={name} without study= uses the stored plan. Remove {changes[0]}.")
         return require_plan(out, name)
     stored = None if changes else load_plan(out, name) or load_plan(out, config.choices["study"])
-    return stored or grid.expand(config)
+    from robustgap.scheduling.budget import plan_study  # imports numpy
+
+    return stored or (plan_study if config.overrides_of(["budget"]) else grid.expand)(config)
 
 
 def _help_lines(verb: str, keys: Sequence[str], user_dirs: Sequence[Path]) -> Iterator[str]:

@@ -5,6 +5,7 @@ robustgap study study=demo 'grid.method=[at,trades]' 'grid.seed=[0,1,2]'
 robustgap study study=kim2023 dry_run=true                          the plan and its cost
 robustgap study study=kim2023 dry_run=true json=true                the same, as JSON
 robustgap study study=kim2023 cluster=slurm cluster.partition=gpu   submit the jobs and exit
+robustgap study study=kim2023 budget.runs=84                        a balanced eighth of the grid
 robustgap study study=kim2023 cancel=true
 """
 
@@ -22,6 +23,7 @@ from robustgap.config.schema import Flag, parse
 from robustgap.errors import Refusal
 from robustgap.formatting import plural
 from robustgap.scheduling import console, local, preflight
+from robustgap.scheduling.budget import plan_study
 from robustgap.scheduling.dry_run import dry_run
 from robustgap.scheduling.run_status import NO_JOBS, run_statuses
 from robustgap.scheduling.slurm.job_queue import read_queue
@@ -29,7 +31,7 @@ from robustgap.scheduling.slurm.submit import cancel_study, submit_study
 from robustgap.store.studies import save_plan
 
 KEYS = (
-    *("study", "cluster", "name", "grid", "dry_run", "json", "cancel", *grid.RECIPE_KEYS),
+    *("study", "cluster", "name", "grid", "budget", "dry_run", "json", "cancel", *grid.RECIPE_KEYS),
     *("measures", "probe", "induced", *RUNTIME_KEYS, *ANALYSIS_KEYS),
 )
 
@@ -46,7 +48,7 @@ def study(config: Config) -> None:
         print(cancel_study(grid.study_name(config), runtime.out))
         return
     site, analysis = cluster.parse_cluster(settings), parse_analysis(settings)
-    plan = grid.expand(config)
+    plan = plan_study(config)
     if is_dry:
         with redirect_stdout(sys.stderr):  # a plug-in may print as it is imported
             record, lines = dry_run(plan, runtime, site, analysis)
@@ -81,7 +83,7 @@ def _run_here(plan: Plan, runtime: Runtime, site: cluster.Local) -> int:
     note = "" if pending else " Nothing to train or measure."
     print(console.headline(plan, statuses) + note, *damaged, sep="\n", flush=True)
     save_plan(runtime.out, plan)
-    return local.run_all(pending, slots) + len(damaged)
+    return local.run_all(plan.in_start_order(pending), slots) + len(damaged)
 
 
 def main() -> None:

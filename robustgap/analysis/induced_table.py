@@ -69,7 +69,7 @@ def collect_trajectories(plan: Plan, out: Path, statuses: Sequence[RunStatus]) -
 
 
 def correlations(table: pd.DataFrame, variant: str) -> pd.DataFrame:
-    """The mean and population standard deviation of the taus along each trajectory."""
+    """The mean and sample standard deviation of the taus along each trajectory."""
     pairs: Sequence[tuple[str, str]] = [*combinations(SERIES, 2), *(("epoch", s) for s in SERIES)]
     results = []
     # The untrained model at epoch 0 is unlike the others, so it can hide or create a trend.

@@ -19,6 +19,8 @@ TARGET_MEASURES = (ERRORS, "clean_errors", "gap_autoattack")
 FLAGS = {
     "chance": "its accuracy ended at chance level",
     "collapsed": "its robust accuracy fell to under half of its peak",
+    "zero_gradients": "some input gradients are exactly 0, so PGD may overrate it",
+    "one_class": "almost all of its robust accuracy comes from one class",
 }
 
 
@@ -43,6 +45,8 @@ class StudyInfo:
     samples: Mapping[str, str] = field(default_factory=dict)  # by measure
     caveats: Mapping[str, str] = field(default_factory=dict)  # by measure
     best_epochs: Mapping[str, int | None] = field(default_factory=dict)  # by run id
+    descriptions: Mapping[str, str] = field(default_factory=dict)  # plug-ins' docstrings
+    part: str = ""  # says which part of its grid the study is, if a budget cut it
     history_images: Mapping[str, str] = field(default_factory=dict)  # their number, by split
 
     def images_of(self, split: str) -> str:
@@ -67,7 +71,10 @@ def collect_study(
         if status.state in ("damaged", "diverged") or status.stage == "train":
             continue
         run = Run.at(out, task.id)
-        histories[task.id] = pd.DataFrame(run.history())
+        histories[task.id] = history = pd.DataFrame(run.history())
+        for flag in status.flags:
+            detail = FLAGS[flag] + _evidence(flag, history) if flag in FLAGS else ""
+            problems.append(Problem(task.id, describe(task.labels), flag, detail))
         record, result = run.started(), run.result()
         precisions[str(record.get("precision_used"))] += 1
         best_epochs[task.id] = result.best_epoch if result else None
@@ -98,6 +105,8 @@ def collect_study(
         problems=tuple(problems),
         notes=tuple(_notes(rows, precisions)),
         best_epochs=best_epochs,
+        descriptions={name: v.doc for name, stored in measured.items() for v in stored if v.doc},
+        part=_part(plan),
         history_images={split: format_range(counts) for split, counts in images.items()},
         samples={name: text for name, text in samples.items() if text},
         caveats={name: text for name, stored in measured.items() if (text := _caveats(stored))},
@@ -105,10 +114,28 @@ def collect_study(
     return pd.DataFrame(rows), list(measured), study
 
 
+def _part(plan: Plan) -> str:
+    if not plan.grid_size:
+        return ""
+    return (
+        f"This study's budget keeps the first {len(plan.tasks):,} of the grid's {plan.grid_size:,} "
+        "trainings, in balanced order. Psi needs models that differ in only one factor, so on a "
+        "small part of a grid it has few groups or none."
+    )
+
+
+def _evidence(flag: str, history: pd.DataFrame) -> str:
+    """The numbers of a run's history that raised a flag."""
+    if flag == "chance":
+        return f": its validation accuracy was {100 - history['val_error'].iloc[-1]:.1f}%"
+    accuracy = 100 - history["val_robust_error"]
+    return f": from {accuracy.max():.1f}% to {accuracy.iloc[-1]:.1f}% on validation images"
+
+
 def _problems(status: RunStatus) -> list[tuple[str, str]]:
     if status.state in ("damaged", "diverged"):
         return [(status.state, status.cause or "")]
-    problems = [(flag, FLAGS.get(flag, "")) for flag in status.flags]
+    problems = []
     if status.stage:
         missing = f"{status.unmeasured} measures are missing"
         if status.stage == "train":

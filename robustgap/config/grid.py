@@ -24,7 +24,7 @@ from robustgap.errors import Refusal
 
 # A run's labels leave these groups out while they are at their defaults.
 OPTIONAL = {"schedule": "step", "averaging": "none", "regularizer": "none"}
-PLAN_KEYS = (*RECIPE_KEYS, "grid", "measures", "probe", "induced")
+PLAN_KEYS = (*RECIPE_KEYS, "grid", "measures", "probe", "induced", "budget")
 
 
 def single_task(config: Config) -> Task:
@@ -103,7 +103,11 @@ def _differs_from_paper(config: Config, grid: dict[str, list[Level]]) -> bool:
         "measures",
         "probe.seed",
     }
-    changed = {o.key.lstrip("~") for o in config.overrides_of(PLAN_KEYS) if o.root != "grid"}
+    changed = {
+        o.key.lstrip("~")
+        for o in config.overrides_of(PLAN_KEYS)
+        if o.root not in ("grid", "budget")
+    }
     if changed - harmless:
         return True
     return any(

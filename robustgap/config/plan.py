@@ -1,5 +1,6 @@
 """Fully resolved work. Jobs receive it, so editing a YAML file does not change a queued job."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,6 +61,14 @@ class Plan:
     tasks: tuple[Task, ...]  # without duplicates; a parent comes before its children
     cells: tuple[Cell, ...]
     paper_grid: bool = False
+    order: tuple[str, ...] = ()  # run ids, in the order in which they start
+    grid_size: int | None = None  # the trainings of the whole grid, if a budget keeps only some
+
+    def in_start_order(self, tasks: Sequence[Task]) -> list[Task]:
+        """A task that waits for a parent comes last, in the order of the parents."""
+        place = {run: at for at, run in enumerate(self.order)}
+        waiting = {task.id for task in tasks}
+        return sorted(tasks, key=lambda t: (t.parent in waiting, place.get(t.parent or t.id, 0)))
 
     @property
     def induced(self) -> bool:

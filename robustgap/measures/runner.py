@@ -3,6 +3,7 @@
 Each measure is stored as soon as it is computed. A measure that fails does not stop the others.
 """
 
+import inspect
 import logging
 import math
 import traceback
@@ -112,7 +113,8 @@ def _compute_one(probe: Probe, name: str, measure: Component) -> Values:
         except Undefined as reason:
             result = Value.absent(str(reason))
     columns = result if isinstance(result, dict) and result else {name: result}
-    return {column: _as_value(column, value) for column, value in columns.items()}
+    doc = None if measure.built_in else inspect.getdoc(function.func)
+    return {column: replace(_as_value(column, value), doc=doc) for column, value in columns.items()}
 
 
 @contextmanager

@@ -17,6 +17,7 @@ from robustgap.report.page import write_sections
 from robustgap.report.sections import (
     comparison,
     correlations,
+    glossary,
     learning_curves,
     predictors,
     published,
@@ -30,7 +31,7 @@ from robustgap.store.run import RunStatus
 Part = Callable[[Findings], Iterator[Block]]
 
 SECTIONS: dict[str, Sequence[Part]] = {
-    "The answer": [summary.summary, summary.ranking],
+    "The answer": [summary.summary, summary.ranking, summary.by_level],
     "Comparison of methods": [comparison.table, comparison.curves],
     "Scatter plots": [scatter_plots.explorer, scatter_plots.strongest],
     "One factor at a time": [correlations.by_factor],
@@ -50,6 +51,7 @@ SECTIONS: dict[str, Sequence[Part]] = {
     ],
     "Compared with Kim et al.": [published.comparison],
     "Runs and data": [runs_and_data.runs, runs_and_data.design, runs_and_data.measures],
+    "Glossary": [glossary.terms],
 }
 
 

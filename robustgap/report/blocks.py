@@ -35,6 +35,7 @@ class Table:
     caption: str
     columns: Sequence[Column]
     folded: str = ""  # if given, the page shows only this line until the reader clicks it
+    pick: bool = False  # the page shows the rows of one value of the first column at a time
 
 
 @dataclass(frozen=True)
@@ -53,8 +54,14 @@ class Explorer:
     x: Mapping[str, Sequence[float]]
     y: Mapping[str, Sequence[float]]
     colors: Mapping[str, Sequence[str]]
-    names: Sequence[str]  # one tooltip per point
+    settings: Mapping[str, Sequence[str]]  # the run id, the checkpoint and the factors
+    tau: str  # the variant
 
 
-Block = str | Table | Figure | Explorer  # a string is a paragraph
+@dataclass(frozen=True)
+class Glossary:
+    entries: Mapping[str, str]  # each term's explanation
+
+
+Block = str | Table | Figure | Explorer | Glossary  # a string is a paragraph
 Sections = Mapping[str, Sequence[Block]]  # by title

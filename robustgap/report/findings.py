@@ -1,7 +1,8 @@
 """What the sections of a report share: the models, their statistics and the facts for captions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import pandas as pd
 
@@ -13,6 +14,7 @@ from robustgap.formatting import join_words
 from robustgap.report.blocks import Column
 
 Statistic = Callable[[ResultsTable], pd.DataFrame]
+SEARCHED, SEARCH_ENDS = ("pacbayes_flat", "pacbayes_mag_flat"), (0.5, 1e5)
 
 
 @dataclass
@@ -21,7 +23,7 @@ class Findings:
     study: StudyInfo | None
     _computed: dict[tuple[str, str, Statistic], pd.DataFrame] = field(default_factory=dict)
 
-    @property
+    @cached_property
     def models(self) -> ResultsTable:
         return self.rows.for_target(self.rows.target)
 
@@ -46,14 +48,30 @@ class Findings:
 
     def total(self, models: ResultsTable) -> pd.DataFrame:
         """Total tau by measure, in the order of the ranking."""
-        return self.get(correlation.total, models).set_index("measure").loc[self.order]
+        return self.get(correlation.resampled, models).set_index("measure").loc[self.order]
 
-    @property
+    @cached_property
     def order(self) -> list[str]:
         """The measures, strongest first. Measures without an interval come after the others."""
-        total = self.get(correlation.total, self.models)
+        total = self.get(correlation.resampled, self.models)
         keys = total.assign(unsure=total["ci_low"].isna(), weakness=-total["value"].abs())
         return list(keys.sort_values(["unsure", "weakness"])["measure"])
+
+    @property
+    def baseline(self) -> pd.Series | None:
+        """The total tau of the control column, if it has one."""
+        rows = self.get(correlation.baseline, self.models).set_index("measure")
+        return rows.iloc[0] if rows["value"].notna().any() else None
+
+    @property
+    def caveats(self) -> Mapping[str, str]:
+        """By measure. A table has no flags, but a censored value is one end of the search range."""
+        if self.study:
+            return self.study.caveats
+        models = self.models
+        searched = (m for m in models.measures if m.removesuffix("_pgd") in SEARCHED)
+        counts = {m: models.numbers[m].round(6).isin(SEARCH_ENDS).sum() for m in searched}
+        return {m: f"censored in {n:,} of {len(models):,} models" for m, n in counts.items() if n}
 
     def correlations(self) -> pd.DataFrame:
         """The rows of correlations.csv: all statistics computed so far, the main target first."""
@@ -63,7 +81,9 @@ class Findings:
             for target, condition, statistic in keys
             if "statistic" in (frame := self._computed[target, condition, statistic])
         ]
-        return pd.concat(parts).assign(tau=self.rows.settings.tau)
+        return pd.concat([part for part in parts if len(part)] or parts).assign(
+            tau=self.rows.settings.tau
+        )
 
     def values(self, column: str) -> list[str]:
         """The distinct entries of a bookkeeping column."""

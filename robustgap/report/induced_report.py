@@ -17,6 +17,7 @@ from robustgap.store.files import write_text
 
 Part = Callable[[Trajectories, pd.DataFrame, str], Iterator[Block]]
 
+STEADY = 0.5
 TERMS = {
     "bound_dispersion": "2β √(ELD / m)",
     "bound_radius": "2 (β √d eps + B) / √m",
@@ -42,7 +43,12 @@ def write_induced_report(
 
     caveats = list(_caveats(result))
     sections: dict[str, list[Block]] = {
-        "Do they rise together?": [*caveats, _tau_table(taus, method), *per_setting(_epoch_table)],
+        "Do they rise together?": [
+            _answer(result, taus),
+            *caveats,
+            _tau_table(taus, method),
+            *per_setting(_epoch_table),
+        ],
         "Learning induced data": list(per_setting(induced_figures.learning_curves)),
         "Local dispersion": list(per_setting(induced_figures.dispersion)),
         "Robust overfitting": list(per_setting(induced_figures.overfitting)),
@@ -54,7 +60,34 @@ def write_induced_report(
     write_sections(folder, title, sections)
     write_text(folder / "table.csv", frame_text(result.table.drop(columns="setting")))
     write_text(folder / "correlations.csv", frame_text(taus))
-    return "\n".join([f"{method}:", *_tau_lines(taus), *caveats])
+    return "\n".join([_answer(result, taus), f"{method}:", *_tau_lines(taus), *caveats])
+
+
+def _answer(result: Trajectories, taus: pd.DataFrame) -> str:
+    """Which of the three series rise over the trained epochs, and what that shows."""
+    trends = taus[(taus["epochs"] == "trained") & (taus["measure"] == "epoch")]
+    trends = trends.dropna(subset="value").set_index("target")["value"]
+    if len(trends) < len(SERIES):
+        return (
+            "There is no answer yet. It needs the robust gap, the IDE test error and the ELD at "
+            "two or more trained epochs, with values that differ."
+        )
+    parts = []
+    for name, title in SERIES.items():
+        means = result.table[result.table["epoch"] > 0].groupby("epoch")[name].mean().dropna()
+        verb = "rises" if trends[name] > 0 else "falls"
+        verb = verb if abs(trends[name]) >= STEADY else "has no steady trend"
+        parts.append(
+            f"The {title} {verb}: from {means.iloc[0]:.3g} at epoch {means.index[0]} to "
+            f"{means.iloc[-1]:.3g} at epoch {means.index[-1]} (tau {fixed(trends[name])})."
+        )
+    rising = (trends >= STEADY).sum()
+    opening = {
+        0: "No, none of the three rises steadily during adversarial training.",
+        len(SERIES): "Yes, all three rise during adversarial training.",
+    }.get(rising, "Only in part.")
+    rule = f"A trend counts as steady if its mean tau with the epoch is beyond ±{STEADY}."
+    return " ".join([opening, *parts, rule])
 
 
 def _caveats(result: Trajectories) -> Iterator[str]:
@@ -133,12 +166,17 @@ def _bound(result: Trajectories, rows: pd.DataFrame, suffix: str) -> Iterator[Bl
     columns = [Column("epoch", means.index.tolist(), 0)]
     columns += [Column(title, means[term].tolist(), 4) for term, title in TERMS.items()]
     columns.append(Column("sum", means[list(TERMS)].sum(axis=1).tolist(), 4))
+    measured = rows[rows.index.isin(stored)].groupby("epoch")[["ide_gap", "gap"]].mean() / 100
+    columns.append(Column("measured IDE gap", measured["ide_gap"].tolist(), 4))
+    columns.append(Column("measured robust gap", measured["gap"].tolist(), 4))
     assumed = details.iloc[0]
     caption = (
         "The terms of the bound on the gap in loss, as means over seeds. They depend on "
         "assumed values, which are not measured: a loss that is β-Lipschitz with β = "
         f"{assumed['lipschitz']:g} and at most B = {assumed['loss_bound']:g}, and a failure "
-        f"probability t = {assumed['failure_probability']:g}."
+        f"probability t = {assumed['failure_probability']:g}. The measured gaps are in error, as "
+        "fractions. The error is not a Lipschitz loss, so a gap above the sum does not refute the "
+        "bound. It shows that the assumed β does not describe the error."
     )
     yield Table(f"bound{suffix}", caption, columns)
 

@@ -3,7 +3,7 @@
 import base64
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from robustgap import __version__
 from robustgap.analysis.columns import ordered
 from robustgap.report import tables
 from robustgap.report.blocks import Explorer, Figure, Sections, Table
+from robustgap.report.latex import as_latex
 from robustgap.report.plots import COLORS, render
 from robustgap.store.files import read_json, write_bytes, write_json
 
@@ -25,7 +26,7 @@ def write_sections(folder: Path, title: str, sections: Sections) -> None:
     files: dict[str, bytes] = {}
     for block in chain.from_iterable(sections.values()):
         if isinstance(block, Table):
-            formats = {"csv": tables.as_csv, "md": tables.as_markdown, "tex": tables.as_latex}
+            formats = {"csv": tables.as_csv, "md": tables.as_markdown, "tex": as_latex}
             new = {f"tables/{block.name}.{k}": form(block).encode() for k, form in formats.items()}
         elif isinstance(block, Figure):
             new = {f"figures/{block.name}.{k}": data for k, data in render(block).items()}
@@ -69,16 +70,18 @@ def _page(title: str, sections: Sections, files: Mapping[str, bytes]) -> str:
 
 def _points(explorer: Explorer) -> dict[str, Any]:
     def rounded(column: Sequence[float]) -> list[float | None]:
-        return [float(f"{value:.6g}") if math.isfinite(value) else None for value in column]
+        return [float(f"{value:.10g}") if math.isfinite(value) else None for value in column]
 
-    colors = []
-    for column in explorer.colors.values():
-        position = {level: index for index, level in enumerate(ordered(column))}
-        colors.append({"levels": list(position), "of": [position[level] for level in column]})
+    def coded(columns: Mapping[str, Sequence[str]]) -> Iterator[dict[str, Any]]:
+        for name, column in columns.items():
+            place = {level: index for index, level in enumerate(ordered(column))}
+            yield {"name": name, "levels": list(place), "of": [place[level] for level in column]}
+
     return {
         "x": [rounded(column) for column in explorer.x.values()],
         "y": [rounded(column) for column in explorer.y.values()],
-        "colors": colors,
-        "names": list(explorer.names),
+        "colors": list(coded(explorer.colors)),
+        "settings": list(coded(explorer.settings)),
+        "tau": explorer.tau,
         "palette": COLORS,
     }

@@ -1,7 +1,6 @@
-"""Format a table as CSV, Markdown and LaTeX, with the same rounding as on the HTML page."""
+"""Format a table as CSV and Markdown, with the same rounding as on the HTML page."""
 
 import re
-import unicodedata
 from dataclasses import dataclass
 
 import pandas as pd
@@ -82,64 +81,3 @@ def as_markdown(table: Table) -> str:
         ),
     ]
     return "".join(f"| {' | '.join(row)} |\n" for row in rows) + f"\n{_markdown(table.caption)}\n"
-
-
-_LATEX = {
-    **{letter: "\\" + letter for letter in "&%$#_{}"},
-    **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
-    **{"<": "$<$", ">": "$>$", "|": "$|$", "`": "{`}", '"': "''", "*": "{*}"},
-    **{"±": r"$\pm$", "×": r"$\times$", "≤": r"$\leq$", "≥": r"$\geq$", "²": "$^2$", "−": "$-$"},
-    **{DASH: "--", "—": "---", "’": "'", "∞": r"$\infty$"},
-}
-_GREEK = re.compile(r"GREEK SMALL LETTER (?!OMICRON)(\w+)")
-
-
-def _latex_letter(letter: str) -> str:
-    if letter in _LATEX:
-        return _LATEX[letter]
-    if greek := _GREEK.fullmatch(unicodedata.name(letter, "")):
-        return f"$\\{greek[1].lower().replace('lamda', 'lambda')}$"
-    parts = unicodedata.normalize("NFD", letter)
-    # pdflatex fails on a letter that is not in its default fonts, so write its code point instead.
-    in_font = parts[0].isascii() and "\u0328" not in parts and ord(letter) < 0x180
-    if in_font and letter.isprintable() or letter in "ßøØæÆłŁ":
-        return letter
-    return f"U+{ord(letter):04X}"
-
-
-def _latex(text: str) -> str:
-    text = unicodedata.normalize("NFC", " ".join(text.split()))
-    text = re.sub(r"(?<![\w-])-(?=\d)", "−", text)
-    parts = ("".join(map(_latex_letter, part)) for part in re.split("(?<=-)(?=-)", text))
-    escaped = "{}".join(parts)
-    return "{}" + escaped if escaped.startswith("[") else escaped  # LaTeX reads \\[ as a length
-
-
-def as_latex(table: Table) -> str:
-    """A LaTeX float that needs booktabs. If graphicx is loaded, a wide table shrinks to fit."""
-
-    def line(texts: list[str]) -> str:
-        return " & ".join(texts) + r" \\"
-
-    def bold(cell: Cell) -> str:
-        return rf"\textbf{{\boldmath {_latex(cell.text)}}}" if cell.bold else _latex(cell.text)
-
-    alignment = "".join("l" if column.digits is None else "r" for column in table.columns)
-    lines = [
-        r"\begin{table}",
-        r"\centering\small",
-        rf"\caption{{{_latex(table.caption)}}}",
-        rf"\label{{tab:{table.name}}}",
-        r"\smallskip",
-        r"\providecommand{\resizebox}[3]{#3}",
-        r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
-        rf"\begin{{tabular}}{{{alignment}}}",
-        r"\toprule",
-        line([_latex(column.title) for column in table.columns]),
-        r"\midrule",
-        *(line([bold(cell) for cell in row]) for row in cells(table)),
-        r"\bottomrule",
-        r"\end{tabular}}",
-        r"\end{table}",
-    ]
-    return "\n".join(lines) + "\n"

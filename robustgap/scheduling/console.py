@@ -103,6 +103,8 @@ def tally(statuses: Sequence[RunStatus]) -> str:
 def headline(plan: Plan, statuses: Sequence[RunStatus]) -> str:
     trained = sum(s.state == "todo" and s.stage == "measure" for s in statuses)
     note = f" Trained already, with only measures to do: {trained:,}." if trained else ""
+    if plan.grid_size:
+        note += f" The budget keeps a balanced part of the grid's {plan.grid_size:,} trainings."
     return (
         f"Study {plan.name}: {plural(len(plan.tasks), 'training')}, "
         f"{plural(len(plan.cells), 'model')}. Runs: {tally(statuses)}.{note}"

@@ -1,10 +1,12 @@
 """Estimates the time and memory of a study's remaining work, from a profile if there is one."""
 
 import math
+import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import version
+from pathlib import Path
 
 from robustgap.config import Component, Local, Plan, Recipe, Runtime, Slurm, Task, fingerprint
 from robustgap.data.datasets import dataset_sizes
@@ -28,6 +30,10 @@ class RunCost:
     basis: str  # the source of the estimate
     memory: dict[str, float]  # host and device bytes, including the runs that share the device
 
+    @property
+    def is_calibrated(self) -> bool:
+        return self.basis.startswith("calibrated")
+
 
 @dataclass(frozen=True)
 class StudyCost:
@@ -50,10 +56,11 @@ class Placement:
 
 
 def estimate(
-    plan: Plan, statuses: Sequence[RunStatus], runtime: Runtime, site: Local | Slurm
+    plan: Plan, statuses: Sequence[RunStatus] | None, runtime: Runtime, site: Local | Slurm
 ) -> StudyCost:
-    pending, finished = [], []
-    for task, status in zip(plan.tasks, statuses, strict=True):
+    """Without `statuses`, this prices the whole study, as if none of it had run."""
+    pending, finished = [(task, 0) for task in plan.tasks if statuses is None], []
+    for task, status in zip(plan.tasks, statuses, strict=True) if statuses else ():
         if status.stage:
             pending.append((task, status.epoch or 0))
         if status.stage != "train" and status.state not in ("damaged", "diverged"):
@@ -61,6 +68,8 @@ def estimate(
             finished += [(task.recipe, result.seconds)] if result else []
     torch_version = version("torch")
     saved = [p for p in profiles.load_all(runtime.out) if p.hardware.torch == torch_version]
+    if statuses is None:
+        runtime = replace(runtime, out=Path(os.devnull))  # so that no stored measure is found
     places = [_placement(task, runtime, site, len(pending), saved) for task, _ in pending]
     trainings = [(task.recipe, task.recipe.epochs) for task, _ in pending]
     guesses = flops.time_left(trainings, finished, any(place.on_cpu for place in places))

@@ -9,7 +9,7 @@ from typing import Any
 from robustgap.config import AnalysisSettings, Local, Plan, Runtime, Slurm, Task
 from robustgap.config.component import add_import_paths
 from robustgap.formatting import format_bytes, format_duration, plural
-from robustgap.scheduling import console, cost, flops, local, preflight
+from robustgap.scheduling import console, cost, flops, preflight
 from robustgap.scheduling.run_status import run_statuses
 from robustgap.scheduling.slurm import commands
 from robustgap.scheduling.slurm.job_arrays import Arrays, plan_arrays
@@ -44,14 +44,14 @@ def dry_run(
     statuses = run_statuses(plan.tasks, runtime.out, queue)
     pending = [task for task, s in zip(plan.tasks, statuses, strict=True) if s.stage]
     untrained = {s.id: s.epoch or 0 for s in statuses if s.stage == "train"}
-    order, scripts = [task.id for task in local.start_order(pending)], []
+    order, scripts = [task.id for task in plan.in_start_order(pending)], []
     if isinstance(site, Slurm) and pending:
         limit = site.max_array or commands.DEFAULT_ARRAY_LIMIT
         if queue.error:
             scripts = [f"Cannot reach SLURM ({queue.error}), so arrays get at most {limit:,} jobs."]
         elif site.max_array is None:
             limit = commands.array_limit(SLURM_TIMEOUT)
-        arrays = plan_arrays(plan.tasks, statuses, queue, site, limit)
+        arrays = plan_arrays(plan.in_start_order(plan.tasks), statuses, queue, site, limit)
         scripts += _scripts(plan, arrays, runtime.out, site, analysis)
         new = dict.fromkeys(t.id for array in arrays for t in array.tasks)
         order = [*(run_id for run_id in order if run_id not in new), *new]
@@ -67,13 +67,14 @@ def dry_run(
     record = {
         "study": plan.name,
         "trainings": len(plan.tasks),
+        "trainings_in_grid": plan.grid_size or len(plan.tasks),
         "models": len(plan.cells),
         "trainings_left": len(untrained),
         "models_left": unmeasured,
         "device_hours": estimate.seconds / 3600,
         "hours_by_stage": {stage: seconds / 3600 for stage, seconds in estimate.stages.items()},
         "hours_by_level": _by_level(plan, pending, estimate),
-        "calibrated": all(run.basis not in BASES for run in estimate.runs.values()),
+        "calibrated": all(run.is_calibrated for run in estimate.runs.values()),
         "basis": dict(Counter(run.basis for run in estimate.runs.values())),
         "disk_gb": sum(size or 0 for size in disk.values()) / 1e9,
         "disk_left_gb": sum(disk[run_id] or 0 for run_id in untrained) / 1e9,

@@ -43,21 +43,13 @@ def has_no_gpu(runtime: Runtime) -> bool:
     return runtime.device == "cpu" or (runtime.device == "auto" and not drivers)
 
 
-def start_order(tasks: Sequence[Task]) -> list[Task]:
-    """Long tasks first, so that the workers finish together. Tasks that need a parent go last."""
-    ids = {task.id for task in tasks}
-    return sorted(
-        tasks, key=lambda t: (t.parent in ids, -(t.recipe.attack.steps if t.recipe.attack else 0))
-    )
-
-
 def run_all(tasks: Sequence[Task], runtimes: Sequence[Runtime]) -> int:
     """Train and measure each task, a child only after its parent. Returns how many failed."""
     if not tasks:
         return 0
     count = min(len(tasks), len(runtimes))
     ended, failures, busy, began = 0, 0, 0.0, time.perf_counter()
-    events = pool.Pool(runtimes, ("train", "measure")).run(start_order(tasks))
+    events = pool.Pool(runtimes, ("train", "measure")).run(tasks)
     with console.progress_bars() as progress, closing(events):
         overall = progress.add_task("runs", total=len(tasks), note="")
         bars = [progress.add_task("starting", note="") for _ in range(count)]

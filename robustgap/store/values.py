@@ -21,6 +21,8 @@ class Value:
     flags: tuple[str, ...] = ()  # such as "censored" or "zero_gradients"
     details: dict[str, float] = field(default_factory=dict)
     per_example: tuple[float, ...] | None = None  # stored only if a report plots them
+    # A plug-in's docstring. It is stored, because a report never imports a plug-in.
+    doc: str | None = field(default=None, compare=False, repr=False)
 
     @classmethod
     def absent(cls, reason: str) -> "Value":

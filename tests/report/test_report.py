@@ -14,10 +14,13 @@ from helpers import skip_or_fail
 from scipy.stats import kendalltau
 
 from robustgap.analysis import read_table, write_report
+from robustgap.analysis.results_table import build_results_table
 from robustgap.analysis.study_table import Problem, StudyInfo
 from robustgap.config.analysis import AnalysisSettings
 from robustgap.report.blocks import Column, Figure, Table
+from robustgap.report.findings import Findings
 from robustgap.report.page import write_sections
+from robustgap.report.sections.headline import headline
 
 # One group, or each worker would write its own report.
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("report")]
@@ -51,6 +54,7 @@ def report(tmp_path_factory, study_table):
             Problem("def", "model=small", "missing", "never started"),
         ),
         samples={"planted": "517"},
+        descriptions={"planted": "Planted <on> purpose."},
         caveats={"noise": "censored in 12 models"},
     )
     folder = tmp_path_factory.mktemp("report")
@@ -74,7 +78,7 @@ def test_the_report_opens_with_the_answer_and_says_what_it_lacks(report):
     assert terminal.splitlines()[2].split()[:2] == ["planted", tau]
     text = page(folder)
     opening = re.search("<p>(.*?)</p>", text)[1]
-    assert f"60 models from 30 training runs, planted predicts gap best: τ = {tau} [" in opening
+    assert f"training runs, of all measures, planted predicts gap best: τ = {tau} [" in opening
     for shown in (text, terminal):
         assert "60 of 64 models" in shown and "1 diverged and 1 missing" in shown
     for fact in (">517<", "censored in 12", "four seeds", "different experiment"):
@@ -137,7 +141,8 @@ def test_csv_markdown_and_latex_hold_the_same_numbers(report):
         text = {k: (tables / f"{name}.{k}").read_text("utf-8") for k in ("csv", "md", "tex")}
         expected = numbers(text["csv"])
         assert expected == numbers(text["md"].split("\n\n")[0])
-        assert expected == numbers(text["tex"].split(r"\toprule")[1]) and len(expected) > 10
+        body = " ".join(re.findall(r"\\toprule(.*?)\\bottomrule", text["tex"], re.DOTALL))
+        assert sorted(expected) == sorted(numbers(body)) and len(expected) > 10
 
 
 def test_no_csv_cell_is_a_formula(report):
@@ -159,53 +164,148 @@ def test_every_latex_table_compiles_and_keeps_awkward_names(report, tmp_path):
     assert result.returncode == 0 and r"Overfull \hbox" not in result.stdout, result.stdout
     text = subprocess.check_output(["pdftotext", "paper.pdf", "-"], cwd=tmp_path, errors="replace")
     assert "m&50%" in text and "<b>x</b>" in text
+    scales = re.findall(r"\\ifdim([\d.]+)\\width>", source)
+    assert len(scales) > len(tables) and min(map(float, scales)) * 9 >= 7  # some are split
 
 
-def test_the_page_sorts_and_plots_in_a_browser_with_no_network(report):
+@pytest.fixture(scope="module")
+def browser():
     chromium = shutil.which("chromium") or shutil.which("chromium-browser")
     if not chromium:
         skip_or_fail("needs Chromium on the PATH")
     from playwright.sync_api import sync_playwright
 
-    folder, table, _ = report
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu"])
-        tab = browser.new_context(offline=True).new_page()
-        errors, requests = [], []
+        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu"])
+
+
+@pytest.fixture
+def tab(browser, report, request):
+    """The page, offline. It must raise no error and request no other file."""
+    with browser.new_context(offline=True, **getattr(request, "param", {})) as context:
+        tab, errors, requests = context.new_page(), [], set()
         tab.on("pageerror", lambda error: errors.append(error))
-        tab.on("request", lambda request: requests.append(request.url))
-        tab.goto((folder / "index.html").as_uri())
-        assert tab.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+        tab.on("request", lambda request: requests.add(request.url))
+        tab.goto(url := (report[0] / "index.html").as_uri())
+        yield tab
+    assert not errors and {one for one in requests if not one.startswith("data:")} == {url}
 
-        ranking = tab.locator("#table-ranking")
-        assert set(ODD) <= set(ranking.locator("td:first-child").all_inner_texts())
-        assert tab.locator("main b").count() == 0
-        for descending in (True, False):
-            ranking.get_by_role("button", name="total τ").click()
-            *cells, last = ranking.locator("td:nth-child(2)").all_inner_texts()
-            values = [float(cell.split()[0]) for cell in cells]
-            assert values == sorted(values, reverse=descending) and last == "–"
-        shades = ranking.locator("td:nth-child(2)").evaluate_all(
-            "cells => cells.map(cell => getComputedStyle(cell).backgroundColor)"
-        )
-        assert shades[0].startswith("rgba(213") and shades[-2].startswith("rgba(0, 114")
 
-        tab.select_option("[data-role=x]", label="<b>x</b>")
-        tab.select_option("[data-role=color]", label="aug")
-        script = "dots => dots.map(d => ['cx', 'cy', 'fill'].map(key => d.getAttribute(key)))"
-        x, y, fill = zip(*tab.locator("circle").evaluate_all(script), strict=True)
-        assert np.corrcoef(np.array(x, float), table["<b>x</b>"])[0, 1] == pytest.approx(1)
-        assert np.corrcoef(np.array(y, float), table.gap)[0, 1] == pytest.approx(-1)
-        assert len(set(fill)) == len(set(zip(fill, table.aug, strict=True))) == 2
-        tab.get_by_role("button", name="</script><i>").click()
-        assert tab.locator("circle").count() == 30
-        tab.select_option("[data-role=x]", label="noise")
-        tab.check("[data-role=log]")
-        positive = (table.aug == "none") & table.noise.between(0, 1e9)
-        assert tab.locator("circle").count() == positive.sum()
-        browser.close()
-    assert not errors
-    assert [url for url in requests if not url.startswith("data:")] == [tab.url]
+def test_the_ranking_sorts_by_absolute_tau_and_can_show_one_level(tab, report):
+    ranking, table = tab.locator("#table-ranking"), report[1]
+    names = set(ranking.locator("td:first-child").all_inner_texts())
+    assert {*ODD, "train_robust_error (baseline)"} <= names and not tab.locator("main b").count()
+    for descending in (True, False):
+        ranking.get_by_role("button", name="total τ").click()
+        *cells, last = ranking.locator("td:nth-child(2)").all_inner_texts()
+        values = [abs(float(cell.split()[0])) for cell in cells]
+        assert values == sorted(values, reverse=descending) and last == "–"
+    tab.select_option("[data-role=pick]", "method=trades")
+    rows = tab.locator("#table-within tbody tr:visible").all_inner_texts()
+    trades = table[table.method == "trades"]
+    assert all(row.startswith("method=trades") for row in rows)
+    assert f"planted\t{kendalltau(trades.planted, trades.gap)[0]:.2f} [" in rows[0]
+
+
+def test_the_scatter_plot_keeps_its_filter_and_says_what_it_shows(tab, report):
+    table, status = report[1], tab.locator(".status")
+    tab.select_option("[data-role=x]", label="<b>x</b>")
+    tab.select_option("[data-role=color]", label="aug")
+    script = "dots => dots.map(d => ['cx', 'cy', 'fill'].map(key => d.getAttribute(key)))"
+    x, y, fill = zip(*tab.locator("circle").evaluate_all(script), strict=True)
+    assert np.corrcoef(np.array(x, float), table["<b>x</b>"])[0, 1] == pytest.approx(1)
+    assert np.corrcoef(np.array(y, float), table.gap)[0, 1] == pytest.approx(-1)
+    assert len(set(fill)) == len(set(zip(fill, table.aug, strict=True))) == 2
+    tab.get_by_role("button", name="</script><i>").click()
+    tab.select_option("[data-role=color]", label="model")
+    tab.locator(".legend").get_by_role("button", name="wide").click()
+    kept = table[(table.aug == "none") & (table.model != "wide")]
+    tab.goto("data:text/plain,elsewhere")
+    tab.go_back()
+    assert tab.locator("circle").count() == len(kept) == 20
+    assert tab.locator(".legend [aria-pressed=false]").all_inner_texts() == ["wide"]
+    assert tab.locator("[data-role=color]").input_value() == "model"
+    assert f"τ = {kendalltau(kept['<b>x</b>'], kept.gap)[0]:.2f}" in status.inner_text()
+    tab.select_option("[data-role=x]", label="noise")
+    tab.check("[data-role=log]")
+    assert tab.locator("circle").count() == kept.noise.between(0, 1e9).sum()
+    assert f"0 or negative: {(kept.noise <= 0).sum()}." in status.inner_text()
+
+
+def test_a_point_names_its_run_and_a_table_lists_the_models(tab, report):
+    table, selected = report[1], tab.locator(".selected")
+    tab.locator("circle").nth(4).click(force=True)
+    assert f"{table.run_id[4]} checkpoint=best model=small" in selected.inner_text()
+    tab.select_option("[data-role=x]", label="flat")
+    tab.locator("svg").press("ArrowRight")
+    assert table.run_id[table.gap.idxmax()] in selected.inner_text()
+    for _ in range(30):
+        tab.locator("svg").press("ArrowRight")
+        if "\n" in selected.inner_text():
+            break
+    assert "\n" in selected.inner_text()  # two points at one spot
+    tab.locator("#models summary").click()
+    tab.locator("#models").get_by_role("button", name="gap").click()
+    gaps = tab.locator("#models td:last-child").all_inner_texts()
+    assert list(map(float, gaps)) == sorted(table.gap, reverse=True)
+
+
+def test_terms_are_one_click_away_and_every_link_leads_to_a_file(tab, report):
+    links = tab.locator("a:not([href^='#'])").evaluate_all(
+        "a => a.map(a => a.getAttribute('href'))"
+    )
+    written = {str(path.relative_to(report[0])) for path in report[0].rglob("[!.]*.*")}
+    assert set(links) == written - {"index.html"}
+    for term, words in ("censored", "end of its range"), ("planted", "Planted <on> purpose"):
+        tab.locator("a.term", has_text=term).first.click()
+        assert words in tab.locator("dt:target + dd").inner_text()
+    assert {"gap", "τ", "ψ", "π", *ODD} <= set(tab.locator("a.term").all_text_contents())
+
+
+PHONE = {"viewport": {"width": 390, "height": 800}, "color_scheme": "dark", "has_touch": True}
+
+
+@pytest.mark.parametrize("tab", [PHONE], indirect=True)
+def test_the_page_is_readable_on_a_dark_phone(tab):
+    assert tab.evaluate("document.documentElement.scrollWidth") <= 390
+    assert tab.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(26, 26, 26)"
+    assert tab.evaluate("[...document.images].every(i => i.naturalWidth && i.width > 400)")
+    assert tab.locator("svg text").first.bounding_box()["height"] >= 12
+    first = tab.locator("#table-psi td").first
+    before = first.bounding_box()["x"]
+    assert tab.locator("#table-psi .scroll").evaluate(
+        "box => (box.scrollLeft = 200, box.scrollLeft)"
+    )
+    assert first.bounding_box()["x"] == pytest.approx(before, abs=1)
+    tab.locator("circle").first.tap(force=True)
+    assert "checkpoint=" in tab.locator(".selected").inner_text()
+
+
+@pytest.mark.parametrize(
+    "noise, expected",
+    [
+        ((1, 1.05, 20), ["no single measure leads", "ties with", "beat the baseline"]),
+        ((1, 8, 20), ["first predicts gap best", "first and second beat the baseline"]),
+        ((8, 30, 0.5), ["No measure beats the baseline", "The baseline beats every measure"]),
+    ],
+)
+def test_the_headline_names_ties_and_the_baseline(study_table, noise, expected):
+    table, rng = study_table(seeds=3), np.random.default_rng(0)
+    for name, size in zip(("first", "second", "train_robust_error"), noise, strict=True):
+        table[name] = -table.gap + rng.normal(0, size, len(table))
+    text = headline(Findings(build_results_table(table, FAST, ["first", "second"]), None))
+    assert all(words in text for words in expected), text
+
+
+def test_a_table_reports_censoring_and_the_models_that_it_left_out(
+    tmp_path, study_table, no_figures
+):
+    table = study_table().assign(pacbayes_flat_pgd=[0.5] * 7 + [1e5] * 2 + [3.0] * 51)
+    table.loc[[0, 1], "gap"] = np.nan
+    assert "Problems affect 1 run: 1 left out" in write_report(table, tmp_path, FAST)
+    assert "censored in 7 of 58 models" in page(tmp_path)
+    assert "000e5" in (problems := (tmp_path / "tables/problems.csv").read_text())
+    assert "no value of gap (test_robust_error" in problems
 
 
 @pytest.mark.filterwarnings("error")

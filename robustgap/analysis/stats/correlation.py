@@ -1,6 +1,7 @@
 """Rank correlations between each measure and the target: total, psi, pi and partial tau."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -9,12 +10,13 @@ import pandas as pd
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from robustgap.analysis.columns import FACTORS
+from robustgap.analysis.columns import FACTORS, ordered
 from robustgap.analysis.results_table import ResultsTable, Unsupported
 from robustgap.analysis.stats import bootstrap
 from robustgap.analysis.stats.kendall import column_taus, weighted_tau
 
 COLUMNS = ["measure", "statistic", "factor", "value", "std", "n", "ci_low", "ci_high"]
+MAX_LEVELS = 50  # a factor with more is in effect continuous, so `within` leaves it out
 
 
 def tidy(rows: Iterable[dict[str, Any]]) -> pd.DataFrame:
@@ -37,18 +39,50 @@ def _estimate(taus: np.ndarray, runs: np.ndarray) -> dict[str, float]:
 
 def total(models: ResultsTable) -> pd.DataFrame:
     """Tau over all models. `leads` is the share of resamples in which a measure is strongest."""
+    return resampled(models).drop(columns=["samples", "runs"])
+
+
+def resampled(models: ResultsTable) -> pd.DataFrame:
+    """`total`, with each measure's tau in every resample and its number of runs."""
     weights, runs, y = _weights(models), models.runs, models[models.target]
-    rows, strengths = [], {}
+    rows, strengths, samples, counts = [], {}, [], []
     for measure in models.measures:
         keep = ~np.isnan(models[measure])
         taus = weighted_tau(models[measure][keep], y[keep], weights[keep], models.settings.tau)
         estimate = _estimate(taus, runs[keep])
         rows.append({"measure": measure, "statistic": "total", **estimate})
+        samples.append(taus[1:])
+        counts.append(len(np.unique(runs[keep])))
         if not np.isnan(estimate["ci_low"]):
             strengths[measure] = np.abs(taus[1:])
     strength, result = pd.DataFrame(strengths), tidy(rows)
     leads = strength.eq(strength.max(axis=1), axis=0).mean()
+    result = result.assign(samples=pd.Series(samples, dtype=object), runs=counts)
     return result.assign(leads=result["measure"].map(leads).astype(float))
+
+
+def lead(first: pd.Series, second: pd.Series) -> tuple[float, float]:
+    """The interval of |first| - |second| over the same resamples, for two rows of `resampled`."""
+    value, samples = (np.abs(first[key]) - np.abs(second[key]) for key in ("value", "samples"))
+    return bootstrap.percentile_interval(value, samples, min(first["runs"], second["runs"]))
+
+
+def baseline(models: ResultsTable) -> pd.DataFrame:
+    """`resampled` for the control column, which the measures have to beat."""
+    control = models.settings.control or ""
+    measures = (control,) if models.has(control) and control != models.target else ()
+    return resampled(replace(models, measures=measures)).assign(statistic="baseline")
+
+
+def within(models: ResultsTable) -> pd.DataFrame:
+    """Total tau among the models of each level of each factor."""
+    parts = [tidy([])]
+    for factor in models.varied:
+        names = [level for level in ordered(models.levels[factor]) if level]
+        for level in names if len(names) <= MAX_LEVELS else ():
+            part = total(models.rows((models.levels[factor] == level).to_numpy()))
+            parts.append(part[COLUMNS].assign(statistic="within", factor=f"{factor}={level}"))
+    return pd.concat(parts[1:] or parts, ignore_index=True)
 
 
 def partial(models: ResultsTable) -> pd.DataFrame:

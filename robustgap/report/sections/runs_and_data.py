@@ -6,25 +6,31 @@ from collections.abc import Iterator
 import numpy as np
 
 from robustgap.analysis.columns import label, ordered, text
-from robustgap.analysis.study_table import Problem
+from robustgap.analysis.study_table import FLAGS, Problem
 from robustgap.formatting import join_words, plural
-from robustgap.report.blocks import Block, Column, Table
+from robustgap.report.blocks import Block, Column, Table, fixed
 from robustgap.report.findings import Findings
 
+_EVIDENCE = "test_error", "test_robust_error"
 _LONG = 15  # the page folds a list of problems that has more rows than this
 
 
 def _problems(findings: Findings) -> list[Problem]:
-    if findings.study:
-        return list(findings.study.problems)
+    """The study's problems, and the flags and missing targets that the table itself shows."""
     rows, varied = findings.rows, findings.rows.varied
-    if "flags" not in rows.table:
-        return []
-    problems: list[Problem] = []
-    for row, flags in zip(rows.levels.to_dict("records"), rows.table["flags"], strict=True):
-        settings = " ".join(f"{factor}={row[factor]}" for factor in varied if row[factor])
-        problems += [Problem(row["run_id"], settings, flag, "") for flag in text(flags).split()]
-    return list(dict.fromkeys(problems))
+    problems = {(p.run_id, p.kind): p for p in (findings.study.problems if findings.study else ())}
+    flags = rows.table["flags"].map(text) if "flags" in rows.table else [""] * len(rows)
+    for at, (flagged, target) in enumerate(zip(flags, rows[rows.target], strict=True)):
+        for kind in [*flagged.split(), *["left out"] * bool(np.isnan(target))]:
+            row = rows.levels.iloc[at]
+            settings = " ".join(f"{factor}={row[factor]}" for factor in varied if row[factor])
+            cause = FLAGS.get(kind, "flagged") if kind in flagged else f"no value of {rows.target}"
+            evidence = [f"{key} {fixed(rows[key][at], 1)}" for key in _EVIDENCE if rows.has(key)]
+            detail = f"{cause} ({', '.join(evidence)})" if evidence else cause
+            problems.setdefault(
+                (row["run_id"], kind), Problem(row["run_id"], settings, kind, detail)
+            )
+    return list(problems.values())
 
 
 def problem_columns(problems: list[Problem]) -> list[Column]:
@@ -40,7 +46,8 @@ def shortfall(findings: Findings) -> str:
             f"The study is incomplete: it has {findings.rows.unfiltered_size:,} of "
             f"{plural(study.expected_models, 'model')}."
         )
-    kinds = Counter(kind for _, kind in {(p.run_id, p.kind) for p in _problems(findings)})
+    problems = _problems(findings)
+    kinds, affected = Counter(p.kind for p in problems), {p.run_id for p in problems}
     if kinds:
         words = {
             "chance": "at chance level",
@@ -48,7 +55,12 @@ def shortfall(findings: Findings) -> str:
             "one_class": "robust on one class only",
         }
         counts = join_words(f"{n:,} {words.get(kind, kind)}" for kind, n in sorted(kinds.items()))
-        sentences.append(f"Runs with problems: {counts}.")
+        analysed = int(findings.models.levels["run_id"].isin(affected).sum())
+        overlap = " A run can have several." if len(problems) > len(affected) else ""
+        sentences.append(
+            f"Problems affect {plural(len(affected), 'run')}: {counts}.{overlap} "
+            f"The statistics include {plural(analysed, 'model')} from those runs."
+        )
     return " ".join(sentences)
 
 
@@ -61,10 +73,12 @@ def runs(findings: Findings) -> Iterator[Block]:
     else:
         yield "A table alone does not show which runs are missing or diverged."
     if problems:
-        included = set(findings.models.levels["run_id"])
-        analysed = ["yes" if problem.run_id in included else "no" for problem in problems]
-        columns = [*problem_columns(problems), Column("analysed", analysed)]
-        caption = "Runs with problems. A run is analysed if one of its models is in the statistics."
+        included = Counter(findings.models.levels["run_id"])
+        analysed = [included[problem.run_id] for problem in problems]
+        columns = [*problem_columns(problems), Column("models analysed", analysed, 0)]
+        caption = (
+            "Runs with problems. Errors are in percent. A flagged model stays in the statistics."
+        )
         folded = f"All {len(problems):,} problems" if len(problems) > _LONG else ""
         yield Table("problems", caption, columns, folded)
 
@@ -100,7 +114,7 @@ def measures(findings: Findings) -> Iterator[Block]:
         Column("missing", [int(np.isnan(models[name]).sum()) for name in names], 0),
         Column("infinite", [int(np.isinf(models[name]).sum()) for name in names], 0),
     ]
-    for title, texts in (("examples", study.samples), ("caveats", study.caveats)) if study else ():
+    for title, texts in ("examples", study.samples if study else {}), ("caveats", findings.caveats):
         if texts:
             columns.append(Column(title, [texts.get(name, "") for name in names]))
     caption = (

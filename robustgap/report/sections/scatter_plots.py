@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from robustgap.analysis.columns import label, require
+from robustgap.analysis.columns import label, levels, require
 from robustgap.analysis.results_table import ResultsTable, Unsupported
 from robustgap.analysis.stats.kendall import tau
 from robustgap.report import plots
@@ -51,12 +51,15 @@ def explorer(findings: Findings) -> Iterator[Block]:
     colors = {factor: list(models.levels[factor]) for factor in factors}
     with suppress(Unsupported):
         colors["robust or not"] = list(_robustness(models))
-    names = [
-        " ".join([row["run_id"], *(f"{key}={row[key]}" for key in factors if row[key])])
-        for row in models.levels.to_dict("records")
-    ]
-    caption = "Each point is a model. Hover over it to see its run. Click a level to hide it."
-    yield Explorer(f"{caption} {findings.facts(models, tau=False)}", x, y, colors, names)
+    shown = {"run": list(models.levels["run_id"])}
+    if "checkpoint" in models.table:
+        shown["checkpoint"] = list(levels(models.table["checkpoint"]))
+    shown |= {key: list(models.levels[key]) for key in [*models.factors, *factors]}
+    caption = (
+        "Each point is a model. To see its run, click or tap it, or focus the plot and use the "
+        f"arrow keys. Click a level to hide it. {findings.facts(models, tau=False)}"
+    )
+    yield Explorer(caption, x, y, colors, shown, settings.tau)
 
 
 def strongest(findings: Findings) -> Iterator[Block]:

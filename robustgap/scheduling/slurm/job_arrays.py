@@ -1,5 +1,6 @@
 """Which runs share a job, which jobs form an array, and what each array waits for."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from robustgap.store.run import RunStatus
 
 TINY_FLOP = 1e13  # below this, starting a job takes about as long as the run itself
 TINY_RUNS_PER_JOB = 8
+WAVES, MIN_WAVE = 16, 42  # at most this many waves, of at least this many tasks
 
 Packs = list[tuple[Task, ...]]  # a pack is the tasks of one job
 
@@ -57,7 +59,9 @@ def plan_arrays(
     train: list[Task] = []
     measure: list[Task] = []
     awaited_ids = set()
-    for task, status in zip(tasks, statuses, strict=True):
+    status_of = {status.id: status for status in statuses}
+    for task in tasks:
+        status = status_of[task.id]
         if status.state in ("done", "diverged", "damaged", "unknown"):
             continue
         measuring = queue.live(task.id, "measure")
@@ -93,14 +97,14 @@ def _training(tasks: list[Task], queue: Queue, site: Slurm, limit: int, min_size
     while tasks:  # each round places the tasks whose parents are already placed
         unplaced = {task.id for task in tasks}
         groups = defaultdict(list)
-        for task in tasks:
+        for task, wave in zip(tasks, _waves(tasks, site, min_size), strict=True):
             if task.parent not in unplaced:
                 queued = queue.live(task.parent, "train") if task.parent else []
                 after: tuple[Wait, ...] = tuple(job.id for job in queued)
                 after = (placed[task.parent],) if task.parent in placed else after
                 requests = _request(site, "train", task), _request(site, "measure", task)
-                groups[requests, after, _runs_per_job(task, site, min_size)].append(task)
-        for ((training, measuring), after, size), group in groups.items():
+                groups[requests, after, _runs_per_job(task, site, min_size), wave].append(task)
+        for ((training, measuring), after, size, _), group in groups.items():
             for packs in _split(group, size, limit):
                 train = PlannedArray("train", training, packs, after)
                 measure = PlannedArray("measure", measuring, packs, ((train, None),), paired=True)
@@ -108,6 +112,20 @@ def _training(tasks: list[Task], queue: Queue, site: Slurm, limit: int, min_size
                 placed |= {task.id: (train, i) for i, pack in enumerate(packs) for task in pack}
         tasks = [task for task in tasks if task.id not in placed]
     return arrays
+
+
+def _waves(tasks: list[Task], site: Slurm, min_size: int) -> list[int]:
+    """Each task's wave. SLURM starts arrays one after another, so different kinds must alternate.
+
+    `cluster.parallel` limits each array, so with it, more arrays would run more jobs at once.
+    """
+    kinds = {
+        (_request(site, "train", t), _request(site, "measure", t), _runs_per_job(t, site, min_size))
+        for t in tasks
+    }
+    size = max(MIN_WAVE * min_size, -(-len(tasks) // WAVES))
+    alternate = len(kinds) > 1 and not site.parallel
+    return [at // size * alternate for at in range(len(tasks))]
 
 
 def _measuring(tasks: list[Task], queue: Queue, site: Slurm, limit: int, min_size: int) -> Arrays:
@@ -138,7 +156,7 @@ def _runs_per_job(task: Task, site: Slurm, min_size: int) -> int:
 
 def _split(tasks: list[Task], size: int, limit: int) -> list[Packs]:
     """Split the tasks into jobs of at most `size` tasks, and arrays of at most `limit` jobs."""
-    # Round-robin balances the jobs, because neighbours in a grid cost about the same.
     count = -(-len(tasks) // size)
-    packs = [tuple(tasks[first::count]) for first in range(count)]
+    edges = [-(-len(tasks) * job // count) for job in range(count + 1)]
+    packs = [tuple(tasks[start:end]) for start, end in itertools.pairwise(edges)]
     return [packs[start : start + limit] for start in range(0, count, limit)]

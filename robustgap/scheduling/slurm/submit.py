@@ -56,7 +56,7 @@ def submit_study(plan: Plan, runtime: Runtime, site: Slurm, analysis: AnalysisSe
             remove_temporary_files(folder)
         statuses = run_statuses(plan.tasks, out, queue)
         limit = site.max_array or commands.array_limit()
-        arrays = plan_arrays(plan.tasks, statuses, queue, site, limit)
+        arrays = plan_arrays(plan.in_start_order(plan.tasks), statuses, queue, site, limit)
         tasks = {task.id: task for array in arrays for task in array.tasks}
         preflight.check(list(tasks.values()), runtime)
         print("\n".join([console.headline(plan, statuses), *_skipped_lines(plan, statuses, queue)]))

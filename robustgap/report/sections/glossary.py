@@ -1,0 +1,59 @@
+"""What the report's terms and measures mean. The page links each mention to its entry."""
+
+from collections.abc import Iterator
+
+from robustgap.analysis.columns import label
+from robustgap.report.blocks import Block, Glossary
+from robustgap.report.findings import Findings
+
+TERMS = {
+    "gap": "The robust generalization gap: the error under attack on test images minus the error "
+    "under attack on training images, in points.",
+    "τ": "Kendall's tau, a rank correlation. It is 1 if a measure orders the models as the target "
+    "does, −1 if it reverses that order, and near 0 if the two orders are unrelated.",
+    "ψ": "Psi: the mean τ within groups of models that differ in only one factor.",
+    "π": "Pi: the mean τ within each level of one factor, while all other factors vary.",
+    "censored": "The search for the value ended at one end of its range, so the true value is at "
+    "least that extreme. All models that are censored at the same end tie.",
+    "baseline": "A number that costs nothing to get. A measure is useful only if it beats that.",
+    "PGD": "Projected gradient descent, the attack. A measure marked (PGD) uses attacked images.",
+}
+_SIGMA = "1/σ, where σ is the largest level of {} that raises the error by less than 10 points."
+MEASURES = {
+    "train_robust_error": "The percentage of training images that are wrong under attack.",
+    "test_robust_acc": "The percentage of test images that are still right under attack.",
+    "num_params": "The number of weights and biases.",
+    "path_norm": "The sum of the logits for an input of ones, when every weight is squared.",
+    "log_prod_of_spec": "The log of the product of the layers' squared spectral norms.",
+    "log_prod_of_fro": "The log of the product of the layers' squared Frobenius norms.",
+    "euclid_init_norm": "The mean distance of the weight matrices from their initial values.",
+    "average_ce": "The mean cross-entropy on training images.",
+    "inverse_margin": "1/g², where g is the 10th percentile of the probability margin.",
+    "prob_margin": "The mean lead of the true class's probability over the best other class.",
+    "boundary_thickness": "How far the model stays undecided between two classes, on the line "
+    "from an image to its attacked version.",
+    "kl_divergence": "The mean KL divergence that an attack can cause in the prediction.",
+    "local_lip": "The local Lipschitz constant: the change of the logits that an attack can "
+    "cause, divided by the size of the attack.",
+    "pacbayes_flat": _SIGMA.format("Gaussian noise on the weights"),
+    "pacbayes_mag_flat": _SIGMA.format("noise in proportion to each weight"),
+    "estimated_sharpness": "The rise of the loss after one small step up the weight gradient.",
+    "estimated_inv_sharpness": "The rise of the loss after one small step up the weight gradient, "
+    "with the step scaled by the size of each weight.",
+    "average_flat": "The mean rise of the loss under attack when the weights move at random.",
+    "x_grad_norm": "The mean norm of the loss's gradient with respect to the image.",
+    "w_grad_norm": "The mean norm of one example's gradient with respect to the weights.",
+    "local_dispersion": "How far apart the attack sends two slightly noisy copies of a test image.",
+}
+
+
+def terms(findings: Findings) -> Iterator[Block]:
+    models, entries = findings.rows, dict(TERMS)
+    own = findings.study.descriptions if findings.study else {}
+    for name in [*models.measures, *filter(models.has, ("train_robust_error", "test_robust_acc"))]:
+        text = MEASURES.get(name.removesuffix("_pgd"))
+        if text and name.endswith("_pgd"):
+            text += " It is computed on attacked images."
+        unknown = "A column of your own. A plug-in's docstring would appear here."
+        entries.setdefault(label(name), own.get(name) or text or unknown)
+    yield Glossary(entries)
