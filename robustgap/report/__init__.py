@@ -10,7 +10,7 @@ from robustgap.analysis.induced_table import collect_trajectories
 from robustgap.analysis.results_table import ResultsTable, Unsupported, build_results_table
 from robustgap.analysis.study_table import StudyInfo, collect_study
 from robustgap.config import AnalysisSettings, Plan
-from robustgap.report.blocks import Block
+from robustgap.report.blocks import Block, Later
 from robustgap.report.findings import Findings
 from robustgap.report.induced_report import write_induced_report
 from robustgap.report.page import write_sections
@@ -28,7 +28,7 @@ from robustgap.report.sections import (
 from robustgap.store.files import write_text
 from robustgap.store.run import RunStatus
 
-Part = Callable[[Findings], Iterator[Block]]
+Part = Callable[[Findings], Iterator[Block | Later]]
 
 SECTIONS: dict[str, Sequence[Part]] = {
     "The answer": [summary.summary, summary.ranking, summary.by_level],
@@ -70,7 +70,7 @@ def write_report(
         table, settings or AnalysisSettings(), measures, study.factors if study else None
     )
     findings = Findings(rows, study)
-    sections = {title: list(_blocks(parts, findings)) for title, parts in SECTIONS.items()}
+    sections = {title: _blocks(parts, findings) for title, parts in SECTIONS.items()}
     write_sections(folder, f"{name}: what predicts {rows.target}?", sections)
     write_text(folder / "correlations.csv", frame_text(findings.correlations()))
     # `where` may have dropped rows, so never overwrite the input file.
@@ -79,7 +79,7 @@ def write_report(
     return summary.terminal(findings)
 
 
-def _blocks(parts: Sequence[Part], findings: Findings) -> Iterator[Block]:
+def _blocks(parts: Sequence[Part], findings: Findings) -> Iterator[Block | Later]:
     for part in parts:
         try:
             yield from part(findings)

@@ -1,6 +1,6 @@
 """The building blocks of a report. Their text is plain, and each output format escapes it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -64,4 +64,5 @@ class Glossary:
 
 
 Block = str | Table | Figure | Explorer | Glossary  # a string is a paragraph
-Sections = Mapping[str, Sequence[Block]]  # by title
+Later = Callable[[], Iterable[Block]]  # is called after all other blocks have been computed
+Sections = Mapping[str, Iterable[Block | Later]]  # by title

@@ -3,17 +3,17 @@
 import base64
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from robustgap import __version__
 from robustgap.analysis.columns import ordered
-from robustgap.report import tables
-from robustgap.report.blocks import Explorer, Figure, Sections, Table
+from robustgap.report import background, tables
+from robustgap.report.blocks import Block, Explorer, Figure, Later, Sections, Table
 from robustgap.report.latex import as_latex
-from robustgap.report.plots import COLORS, render
+from robustgap.report.plots import COLORS, render, warm_up
 from robustgap.store.files import read_json, write_bytes, write_json
 
 # Lists the files of the last report, so that the next one never deletes a file of the user's.
@@ -22,20 +22,36 @@ _REPORT_FILE = re.compile(r"(tables|figures)/[\w-]+\.(csv|md|tex|pdf|png)")
 
 
 def write_sections(folder: Path, title: str, sections: Sections) -> None:
-    """Render everything before writing anything, so that a failure leaves the old report intact."""
+    """Render everything before writing anything, so that a failure leaves the old report intact.
+
+    If a section is a generator, its figures are rendered while its later blocks are computed.
+    """
     files: dict[str, bytes] = {}
-    for block in chain.from_iterable(sections.values()):
+    found: dict[str, list[Block | Later]] = {heading: [] for heading in sections}
+    rendering: dict[Figure, Callable[[], dict[str, bytes]]] = {}
+    for heading, section in sections.items():
+        for block in section:
+            found[heading].append(block)
+            if isinstance(block, Figure):
+                if not rendering:
+                    warm_up()
+                rendering[block] = background.start(render, block)
+    blocks = {
+        heading: [part for b in section for part in (b() if callable(b) else [b])]
+        for heading, section in found.items()
+    }
+    for block in chain.from_iterable(blocks.values()):
         if isinstance(block, Table):
             formats = {"csv": tables.as_csv, "md": tables.as_markdown, "tex": as_latex}
             new = {f"tables/{block.name}.{k}": form(block).encode() for k, form in formats.items()}
         elif isinstance(block, Figure):
-            new = {f"figures/{block.name}.{k}": data for k, data in render(block).items()}
+            new = {f"figures/{block.name}.{k}": data for k, data in rendering[block]().items()}
         else:
             continue
         if new.keys() & files.keys() or not all(map(_REPORT_FILE.fullmatch, new)):
             raise ValueError(f"'{block.name}' is used twice, or is not a plain file name")
         files |= new
-    page = _page(title, sections, files)
+    page = _page(title, blocks, files)
 
     earlier = set((read_json(folder / MANIFEST) or {}).get("files", []))
     write_json(folder / MANIFEST, {"files": sorted(earlier | files.keys())})

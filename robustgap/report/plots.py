@@ -5,7 +5,9 @@ import itertools
 import math
 import warnings
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -23,6 +25,8 @@ WIDTH = 6.5  # inches
 MAX_ROWS = 60
 MANY_POINTS = 200
 LAYERS = 8
+# A PDF uses none of these, and parsing them would take a third of a figure's time.
+UNUSED_FONT_TABLES = ["GPOS", "GSUB", "GDEF", "MATH", "kern"]
 
 _STYLE = {
     "font.size": 8,
@@ -52,6 +56,7 @@ def render(figure: Figure) -> dict[str, bytes]:
     # Importing matplotlib takes a second, and the statistics do not need it.
     import matplotlib.figure
     import matplotlib.style
+    from fontTools.subset import Options
     from matplotlib.backends.backend_agg import FigureCanvasAgg
 
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
@@ -67,8 +72,15 @@ def render(figure: Figure) -> dict[str, bytes]:
             axis.set_position((left, bottom, width, height))
         png, pdf = io.BytesIO(), io.BytesIO()
         canvas.savefig(png, format="png", pil_kwargs={"compress_level": 4})
-        canvas.savefig(pdf, format="pdf", metadata={"CreationDate": None})
+        with patch.object(Options, "_drop_tables_default", UNUSED_FONT_TABLES, create=True):
+            canvas.savefig(pdf, format="pdf", metadata={"CreationDate": None})
     return {"png": png.getvalue(), "pdf": pdf.getvalue()}
+
+
+@cache
+def warm_up() -> None:
+    """Load matplotlib and its fonts, so that forked processes do not each load them."""
+    render(Figure("", "", lambda figure: figure.subplots(), (1, 1)))
 
 
 def short(text: str, limit: int = 44) -> str:

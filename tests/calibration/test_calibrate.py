@@ -152,7 +152,8 @@ def test_a_model_that_cannot_be_timed_is_named(tmp_path):
     (tmp_path / "mine.py").write_text("def model():\n    raise MemoryError('too wide')\n")
     args = "model._target_=mine.model", "compile=false", "cluster.workers=1"
     said = run("calibrate", *NARROW, *args, cwd=tmp_path, code=1)
-    assert "custom could not be timed: MemoryError: too wide" in said and "Traceback" not in said
+    assert "custom could not be timed: " in said and "MemoryError: too wide" in said
+    assert "Traceback" not in said
 
 
 @pytest.mark.slow

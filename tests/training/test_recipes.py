@@ -7,7 +7,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import refused, run, tiny
+from helpers import TINY, collected, planned, refused, run, tiny
 from torch import nn
 from training.interrupting import PLUGINS, RECIPES, Killed, stop_after, weights
 
@@ -16,7 +16,7 @@ from robustgap.config import Attack
 from robustgap.data.load import load_data
 from robustgap.errors import Refusal
 from robustgap.scheduling import preflight
-from robustgap.scheduling.stages import train_task
+from robustgap.scheduling.stages import measure_task, train_task
 from robustgap.store.tensors import load_tensors
 from robustgap.training.methods import Attacker
 from robustgap.training.step import Step
@@ -205,3 +205,11 @@ def test_smoothing_that_a_method_would_ignore_is_refused_before_any_work(tmp_pat
     args = "study=demo", "grid.method=[at,pairing]", "label_smoothing=0.1"
     assert "no effect on my_parts.logit_pairing" in refused("study", *PLUGINS, *args, cwd=tmp_path)
     assert not (tmp_path / "outputs/runs").exists()
+
+
+def test_a_plugin_measure_brings_its_docstring_to_the_report(tmp_path):
+    args = *PLUGINS, *TINY, "name=s", "measures=entropy"
+    plan, runtime = planned(*(arg for arg in args if arg != "measures=basic")), tiny(tmp_path)[1]
+    train_task(plan.tasks[0], runtime)
+    measure_task(plan.tasks[0], runtime)
+    assert collected(plan, tmp_path)[2].descriptions["entropy_pgd"].startswith("Return one value")
