@@ -92,7 +92,9 @@ def measure(rows: int, folder: Path) -> str:
     wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     peak /= 2**20 if sys.platform == "darwin" else 2**10
-    return f"{rows:>6,} rows: {wall:6.1f} s wall, {cpu:6.1f} s CPU, {peak:5.0f} MiB at peak"
+    return (
+        f"{rows:>6,} rows: {wall:6.1f} s wall, {cpu:6.1f} s CPU and {peak:.0f} MiB in this process"
+    )
 
 
 def coverage(runs: int, rho: float, studies: int = 500) -> str:
