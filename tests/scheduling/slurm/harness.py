@@ -9,7 +9,9 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
-from helpers import run, skip_or_fail
+from helpers import composed, run, skip_or_fail
+
+from robustgap.scheduling.budget import plan_study
 
 HERE = Path(__file__).parent
 EPOCHS = 4
@@ -104,6 +106,11 @@ class Desk:
     def arguments(self, runs, *more):
         tags = f"grid.method.tag=[{','.join(map(str, range(runs)))}]"
         return f"--config-dir={self.conf}", "study=tiny", tags, *more
+
+    def start_order(self, runs):
+        """The tags, in the order in which their runs start."""
+        plan = plan_study(composed(*self.arguments(runs), verb="study"))
+        return [task.labels["method.tag"] for task in plan.in_start_order(plan.tasks)]
 
     def study(self, runs, *more, code=0):
         return self.run("study", *self.arguments(runs, *more), code=code)

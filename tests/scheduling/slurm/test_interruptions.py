@@ -18,6 +18,7 @@ ON_CPUS = "cluster=slurm", "device=cpu"
 
 def test_interrupted_and_edited_while_queued_a_study_gives_the_local_table(desk, slurm):
     arguments = 10, *ON_CPUS, "measures=basic", "cluster.runs_per_job=2"
+    order = desk.start_order(10)
     desk.study(*arguments, "cluster.hold=true")
     training = slurm.jobs("train-")
     assert len(training) == 5 and len(set(slurm.jobs("train-", "%F"))) == 2
@@ -25,10 +26,10 @@ def test_interrupted_and_edited_while_queued_a_study_gives_the_local_table(desk,
     original = study_file.read_text()
     study_file.write_text(original.replace(f"epochs: {EPOCHS}", "epochs: 1"))
 
-    # Job N holds runs N and N + 5. Each of four jobs meets one accident, in a random epoch.
+    # The jobs hold consecutive pairs of runs. Each of four jobs meets one accident, in a random epoch.
     chance = random.Random(0)
     warned, requeued, killed, preempted = chance.sample(range(4), 4)
-    tags = {job: job + chance.choice([0, 5]) for job in range(4)}
+    tags = {job: order[2 * job + chance.choice([0, 1])] for job in range(4)}
     for tag in tags.values():
         desk.order(tag, "wait", chance.randint(2, EPOCHS - 1))
     slurm.release(training[:4])
@@ -70,7 +71,7 @@ def test_interrupted_and_edited_while_queued_a_study_gives_the_local_table(desk,
 
 
 def test_failures_are_named_block_nothing_and_alone_are_retried(desk, slurm):
-    # The first job holds runs 0 and 2. In the second, run 1 kills itself, and run 3 is next.
+    # Two runs raise an error, and run 1 kills itself.
     for tag, action in (0, "raise"), (2, "raise"), (1, "die"):
         desk.order(tag, action, 2)
     arguments = 4, *ON_CPUS, "cluster.runs_per_job=2", "name=frail"
@@ -146,27 +147,28 @@ def test_an_ad_hoc_sweep_is_requeued_at_the_time_limit(desk, slurm):
 
 def test_runs_that_share_a_job_go_on_at_once_and_survive_a_kill_and_another_warning(desk, slurm):
     desk.env["SUBMITIT_PREEMPT_SIGNAL"] = "USR1"
-    desk.order(0, "wait", 2)
-    desk.order(1, "wait", 2)
-    desk.order(2, "wait", 3)
+    a, b, c = desk.start_order(3)
+    for tag, step in (a, 2), (b, 2), (c, 3):
+        desk.order(tag, "wait", step)
     settings = "cluster.runs_per_gpu=2", "checkpoint_every=100", "cluster.hold=true"
     desk.study(3, *ON_CPUS, *settings)
     (job,) = slurm.jobs("train-")
     assert slurm.jobs("train-", "%C") == ["2"]
     slurm.release([job])
-    first, second = desk.waiting(0), desk.waiting(1)
-    assert first != second and desk.steps(2) == 0
+    first, second = desk.waiting(a), desk.waiting(b)
+    assert first != second and desk.steps(c) == 0
     os.kill(first, signal.SIGKILL)
-    assert desk.waiting(2) not in (first, second)
+    assert desk.waiting(c) not in (first, second)
 
     slurm("scancel", "--signal=USR1", job)
     time.sleep(2)  # for the signal to arrive
     desk.go_on(0), desk.go_on(1), desk.go_on(2)
     until(lambda: job in slurm.jobs(states="PENDING"))
     # The warning stores the epoch, though checkpoint_every would not have.
-    assert [run["epoch"] for run in desk.status()["runs"]] == [0, 2, 3]
+    epochs = {run["labels"]["method.tag"]: run["epoch"] for run in desk.status()["runs"]}
+    assert epochs == {a: 0, b: 2, c: 3}
     until(lambda: not slurm.jobs("train-"))
-    assert [desk.steps(tag) for tag in range(3)] == [EPOCHS + 2, EPOCHS, EPOCHS]
+    assert [desk.steps(tag) for tag in (a, b, c)] == [EPOCHS + 2, EPOCHS, EPOCHS]
     assert len(list(desk.out.glob("runs/*/result.json"))) == 3
 
 
