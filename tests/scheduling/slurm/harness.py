@@ -9,9 +9,7 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
-from helpers import composed, run, skip_or_fail
-
-from robustgap.scheduling.budget import plan_study
+from helpers import run, skip_or_fail
 
 HERE = Path(__file__).parent
 EPOCHS = 4
@@ -109,8 +107,10 @@ class Desk:
 
     def start_order(self, runs):
         """The tags, in the order in which their runs start."""
-        plan = plan_study(composed(*self.arguments(runs), verb="study"))
-        return [task.labels["method.tag"] for task in plan.in_start_order(plan.tasks)]
+        order = json.loads(self.study(runs, "dry_run=true", "json=true"))["run_ids"]
+        listed = json.loads(self.run("status", *self.arguments(runs), "json=true"))["runs"]
+        tags = {run["id"]: run["labels"]["method.tag"] for run in listed}
+        return [tags[run_id] for run_id in order]
 
     def study(self, runs, *more, code=0):
         return self.run("study", *self.arguments(runs, *more), code=code)

@@ -26,7 +26,7 @@ def test_interrupted_and_edited_while_queued_a_study_gives_the_local_table(desk,
     original = study_file.read_text()
     study_file.write_text(original.replace(f"epochs: {EPOCHS}", "epochs: 1"))
 
-    # The jobs hold consecutive pairs of runs. Each of four jobs meets one accident, in a random epoch.
+    # Each job holds the next two runs. Each of four jobs meets one accident, in a random epoch.
     chance = random.Random(0)
     warned, requeued, killed, preempted = chance.sample(range(4), 4)
     tags = {job: order[2 * job + chance.choice([0, 1])] for job in range(4)}
