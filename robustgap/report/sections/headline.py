@@ -45,9 +45,9 @@ def headline(findings: Findings) -> str:
             f"interval includes zero. The strongest is {name}, with {finding}."
         )
     else:
-        if ties(findings):
+        if tied := ties(findings):
             text = f"In {size}, no single measure leads. {name} has the highest |τ| with "
-            text += f"{models.target}: {finding} (95% interval). {ties(findings)} "
+            text += f"{models.target}: {finding} (95% interval). {tied} "
         else:
             text = f"In {size}, of all measures, {name} predicts {models.target} best: "
             text += f"{finding} (95% interval). "
