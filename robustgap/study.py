@@ -32,7 +32,7 @@ from robustgap.store.studies import save_plan
 
 KEYS = (
     *("study", "cluster", "name", "grid", "budget", "dry_run", "json", "cancel", *grid.RECIPE_KEYS),
-    *("measures", "probe", "induced", *RUNTIME_KEYS, *ANALYSIS_KEYS),
+    *("measures", "probe", "induced", *grid.TRAJECTORY_KEYS, *RUNTIME_KEYS, *ANALYSIS_KEYS),
 )
 
 

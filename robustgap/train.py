@@ -9,7 +9,7 @@ robustgap train dataset=npz dataset.path=my.npz model=tiny_cnn eps=4/255 epochs=
 from dataclasses import replace
 
 from robustgap import cli
-from robustgap.config import ERRORS, Task, describe, grid
+from robustgap.config import Task, describe, grid
 from robustgap.config.compose import Config
 from robustgap.config.parsing import parse_runtime
 from robustgap.config.runtime import RUNTIME_KEYS
@@ -22,8 +22,7 @@ KEYS = (*grid.RECIPE_KEYS, "probe", *RUNTIME_KEYS)
 
 def checked_task(config: Config) -> Task:
     task = grid.single_task(config)
-    only_errors = {ERRORS: task.measuring.measures[ERRORS]}
-    task = replace(task, measuring=replace(task.measuring, measures=only_errors))
+    task = replace(task, measuring=task.measuring.only_errors)
     runtime = parse_runtime(config.settings)
     if undamaged_status(Run.at(runtime.out, task.id), task).stage:
         preflight.check([task], runtime)

@@ -12,6 +12,7 @@ from functools import cache, partial
 from typing import Any
 
 from robustgap.config import Cell, Labels, MeasureConfig, Plan, Recipe, Task
+from robustgap.config.analysis import ColumnNames
 from robustgap.config.component import STEP_DECAY
 from robustgap.config.compose import Config, compose, resolve
 from robustgap.config.conf_files import read_conf, reads_path
@@ -19,12 +20,13 @@ from robustgap.config.factors import GROUPS, RECIPE_KEYS, Level, read_factors, s
 from robustgap.config.induced_plan import add_induced_runs
 from robustgap.config.parsing import parse_checkpoint, parse_measure_config
 from robustgap.config.recipe_parsing import applies, parse_recipe
-from robustgap.config.schema import Settings
+from robustgap.config.schema import Settings, parse
 from robustgap.errors import Refusal
 
 # A run's labels leave these groups out while they are at their defaults.
 OPTIONAL = {"schedule": "step", "averaging": "none", "regularizer": "none"}
-PLAN_KEYS = (*RECIPE_KEYS, "grid", "measures", "probe", "induced", "budget")
+TRAJECTORY_KEYS = "trajectories", "trajectory_measures"
+PLAN_KEYS = (*RECIPE_KEYS, "grid", "measures", "probe", "induced", "budget", *TRAJECTORY_KEYS)
 
 
 def single_task(config: Config) -> Task:
@@ -86,6 +88,7 @@ def expand(config: Config) -> Plan:
             tasks[recipe.id] = replace(task, checkpoints=(*task.checkpoints, checkpoint))
     settings = config.settings
     _check_used(config, [task.recipe for task in tasks.values()])
+    _check_trajectories(config, list(tasks.values()))
     paper_grid = bool(settings["paper_grid"]) and not _differs_from_paper(config, grid)
     factors += ("eps",) * sets_eps
     plan = Plan(name, factors, tuple(tasks.values()), tuple(cells.values()), paper_grid)
@@ -102,6 +105,8 @@ def _differs_from_paper(config: Config, grid: dict[str, list[Level]]) -> bool:
         "extra_data.path",
         "measures",
         "probe.seed",
+        "keep_epochs",
+        *TRAJECTORY_KEYS,
     }
     changed = {
         o.key.lstrip("~")
@@ -133,6 +138,26 @@ def _check_used(config: Config, recipes: list[Recipe]) -> None:
             f"dataset={recipes[0].dataset.name} does not read dataset.path. Give dataset=npz or "
             "dataset=folder for your own images, or data_dir for the folder of downloaded data."
         )
+
+
+def _check_trajectories(config: Config, tasks: list[Task]) -> None:
+    measuring, is_listed = tasks[0].measuring, config.given("trajectory_measures")
+    if measuring.trajectory is None:
+        if is_listed:
+            raise Refusal("trajectory_measures needs trajectories=true.")
+        return
+    if all(len(task.trajectory) < 2 for task in tasks):
+        every = max(1, tasks[0].recipe.epochs // 10)
+        raise Refusal(
+            "trajectories=true measures the kept epochs, and this study keeps none before the "
+            f"last. Add keep_epochs={every}, for example. That changes the run ids, so runs "
+            "without it are trained again."
+        )
+    listed = parse(
+        ColumnNames | None, config.settings["trajectory_measures"], "trajectory_measures"
+    )
+    for name in set(listed or () if is_listed else ()).difference(measuring.measures):
+        raise Refusal(f"trajectory_measures names {name}, so add its group to measures= too.")
 
 
 def _labels(choices: dict[str, Any], recipe: Recipe, factors: tuple[str, ...] = ()) -> Labels:

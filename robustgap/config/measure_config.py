@@ -28,6 +28,18 @@ class MeasureConfig:
     measures: dict[str, Component]
     attack: Attack
     sampling: Sampling = Sampling()
+    trajectory: tuple[str, ...] | None = None  # the measures of kept epochs; None for no trajectory
+
+    @cached_property
+    def along_trajectory(self) -> "MeasureConfig":
+        return self._only(self.trajectory or ())
+
+    @cached_property
+    def only_errors(self) -> "MeasureConfig":
+        return self._only((ERRORS,))
+
+    def _only(self, names: tuple[str, ...]) -> "MeasureConfig":
+        return MeasureConfig({n: self.measures[n] for n in names}, self.attack, self.sampling)
 
     @property
     def gap_attack(self) -> str:

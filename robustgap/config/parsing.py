@@ -7,16 +7,16 @@ from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from robustgap.config import Attack, Component, Dataset, ExtraData, Recipe, Runtime, schema
-from robustgap.config.analysis import ANALYSIS_KEYS, AnalysisSettings
+from robustgap.config.analysis import ANALYSIS_KEYS, AnalysisSettings, ColumnNames
 from robustgap.config.component import TIMM
 from robustgap.config.conf_files import group_options, read_conf
 from robustgap.config.identity import content_digest
 from robustgap.config.measure_config import ERRORS, GapAttack, MeasureConfig, Sampling
 from robustgap.config.recipe import USER_FILES
 from robustgap.config.schema import ANY_CASE, Flag, PositiveInt, Settings, check_group, parse
-from robustgap.errors import Refusal
+from robustgap.errors import Refusal, suggest
 
-MEASURE_FILES = ("errors", "kim2023", "dispersion", "autoattack")
+MEASURE_FILES = ("errors", "kim2023", "dispersion", "recent", "autoattack")
 PROBE_KEYS = (*schema.field_names(Sampling), "eps", "steps", "step_size", "restarts", "attack")
 # The variants of the built-in models, with their defaults.
 VARIANTS = {"raw_shortcut": False, "final_bn": True, "activation": "relu"}
@@ -31,7 +31,7 @@ def parse_checkpoint(settings: Settings, recipe: Recipe) -> str:
     """The checkpoint that `early_stop` chooses."""
     node = check_group("early_stop", settings.get("early_stop"), ["checkpoint"])
     name = parse(Checkpoint, node["checkpoint"], "early_stop.checkpoint")
-    if name == "best" and recipe.dataset.val_size == 0 and recipe.selection.split == "val":
+    if name == "best" and not recipe.has_best:
         raise Refusal("Early stopping needs dataset.val_size above 0. Or give early_stop=off.")
     return name
 
@@ -134,7 +134,20 @@ def parse_measure_config(settings: Settings, trained_with: Attack) -> MeasureCon
         with_gap_attack(measures, node["attack"], "probe.attack"),
         parse_attack(node | {"eps": eps, "norm": trained_with.norm}, "probe."),
         schema.parse_fields(Sampling, node, "probe."),
+        _parse_trajectory_measures(settings, measures),
     )
+
+
+def _parse_trajectory_measures(
+    settings: Settings, measures: Collection[str]
+) -> tuple[str, ...] | None:
+    """A study's list may name built-in measures that `measures=` has since left out."""
+    if not parse(Flag, settings.get("trajectories", False), "trajectories"):
+        return None
+    listed = parse(ColumnNames | None, settings["trajectory_measures"], "trajectory_measures")
+    for name in set(listed or ()).difference(measures, built_in_measures(*MEASURE_FILES)):
+        raise Refusal(f"trajectory_measures has no measure '{name}'. {suggest(name, measures)}")
+    return tuple(name for name in measures if listed is None or name in (ERRORS, *listed))
 
 
 def built_in_measures(*options: str) -> dict[str, Component]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from robustgap.config.component import Component
 from robustgap.config.measure_config import MeasureConfig
-from robustgap.config.recipe import Labels, Recipe
+from robustgap.config.recipe import Labels, Recipe, epoch_checkpoint
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,25 @@ class Task:
     @property
     def id(self) -> str:
         return self.recipe.id
+
+    @property
+    def trajectory(self) -> dict[int, str]:
+        """The checkpoints of the run's trajectory by epoch: the kept ones, and the last."""
+        if self.measuring.trajectory is None:
+            return {}
+        last = self.recipe.epochs
+        kept = {epoch: epoch_checkpoint(epoch) for epoch in self.recipe.keep_epochs or ()}
+        return kept if kept.get(last) in self.checkpoints else kept | {last: "last"}
+
+    @property
+    def measurings(self) -> dict[str, MeasureConfig]:
+        """What to measure on each checkpoint. The rows of the study's table come first."""
+        wanted = dict.fromkeys(self.checkpoints, self.measuring)
+        for checkpoint in reversed(self.trajectory.values()):
+            wanted.setdefault(checkpoint, self.measuring.along_trajectory)
+        if self.trajectory and self.recipe.has_best:  # for the accuracy lost from best to last
+            wanted.setdefault("best", self.measuring.only_errors)
+        return wanted
 
     @property
     def components(self) -> tuple[Component, ...]:

@@ -169,6 +169,11 @@ class Recipe:
         """Whether `calibrate` can vouch for a CUDA graph of this recipe's loss."""
         return self.method.built_in and self.regularizer is None
 
+    @property
+    def has_best(self) -> bool:
+        """Whether there are images to choose the best epoch on."""
+        return self.dataset.val_size != 0 or self.selection.split != "val"
+
     @cached_property
     def id(self) -> str:
         return fingerprint(self)

@@ -1,16 +1,21 @@
 """The measures. Each is a function `f(probe, **params)`, with its settings in conf/measures/."""
 
+from robustgap.measures.curvature import hessian_trace, weight_curvature_index
 from robustgap.measures.dispersion import local_dispersion
 from robustgap.measures.error_rates import clean_errors, errors, gap_autoattack
 from robustgap.measures.flatness import (
     average_flat,
-    estimated_inv_sharpness,
-    estimated_sharpness,
     pacbayes_flat,
     pacbayes_mag_flat,
 )
 from robustgap.measures.gradients import w_grad_norm, x_grad_norm
-from robustgap.measures.margins import average_ce, boundary_thickness, inverse_margin, prob_margin
+from robustgap.measures.margins import (
+    adversarial_certainty,
+    average_ce,
+    boundary_thickness,
+    inverse_margin,
+    prob_margin,
+)
 from robustgap.measures.norms import (
     euclid_init_norm,
     log_prod_of_fro,
@@ -19,12 +24,18 @@ from robustgap.measures.norms import (
     path_norm,
 )
 from robustgap.measures.probe import Probe
+from robustgap.measures.sharpness import (
+    estimated_inv_sharpness,
+    estimated_sharpness,
+    worst_case_sharpness,
+)
 from robustgap.measures.smoothness import kl_divergence, local_lip
 from robustgap.store.values import Value
 
 __all__ = [
     "Probe",
     "Value",
+    "adversarial_certainty",
     "average_ce",
     "average_flat",
     "boundary_thickness",
@@ -34,6 +45,7 @@ __all__ = [
     "estimated_sharpness",
     "euclid_init_norm",
     "gap_autoattack",
+    "hessian_trace",
     "inverse_margin",
     "kl_divergence",
     "local_dispersion",
@@ -46,5 +58,7 @@ __all__ = [
     "path_norm",
     "prob_margin",
     "w_grad_norm",
+    "weight_curvature_index",
+    "worst_case_sharpness",
     "x_grad_norm",
 ]

@@ -1,18 +1,16 @@
-"""How much worse the model gets when its weights are perturbed: Kim et al., equations 18 to 21."""
+"""How much worse the model gets when its weights are perturbed at random."""
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from fractions import Fraction
 
 import torch
 from torch import Tensor, nn
 
 from robustgap.config.schema import NonNegativeFloat, PositiveFloat, PositiveInt, validated
-from robustgap.data.images import Images
 from robustgap.devices import room
 from robustgap.errors import Refusal
-from robustgap.measures.numerics import Undefined, finite, loss, mean, norm, wrong
+from robustgap.measures.numerics import Undefined, finite, loss, norm, wrong
 from robustgap.measures.probe import Probe
 from robustgap.models.attack_model import AttackModel, FrozenCopy, make_attack_model
 from robustgap.models.memory_format import set_memory_format
@@ -174,65 +172,3 @@ def average_flat(probe: Probe, rho: NonNegativeFloat = 0.5, draws: PositiveInt =
     if min(rises.shape) > 1:  # the draws and the examples both add variance
         stderr = math.sqrt(rises.mean(1).var() / draws + rises.mean(0).var() / len(index))
     return Value(float(rises.mean()), stderr, len(index), details={"draws": draws})
-
-
-@validated
-def estimated_sharpness(
-    probe: Probe, pgd: bool = False, rho: NonNegativeFloat = 0.1, batch_size: PositiveInt = 128
-) -> Value:
-    """The rise of the loss after a step of length `rho` along the weight gradient of a batch."""
-    return _sharpness(probe, pgd, rho, batch_size, adaptive=False)
-
-
-@validated
-def estimated_inv_sharpness(
-    probe: Probe, pgd: bool = False, rho: NonNegativeFloat = 0.1, batch_size: PositiveInt = 128
-) -> Value:
-    """Like `estimated_sharpness`, but scale-invariant: the step is scaled by each weight's size."""
-    return _sharpness(probe, pgd, rho, batch_size, adaptive=True)
-
-
-@torch.no_grad()
-def _sharpness(probe: Probe, pgd: bool, rho: float, batch_size: int, adaptive: bool) -> Value:
-    examples = probe.examples(pgd)
-    size = min(batch_size, len(examples))
-    model, used = probe.networks.scratch(probe.model)
-    parameters = list(used.values())
-    weights = list(probe.networks.used(probe.model).values())
-    # A smaller batch has a higher sharpness, so an incomplete last batch is left out.
-    batches, rises = len(examples) // size, []
-    for index in torch.arange(batches * size).split(size):
-        batch = examples.take(index)
-        before, gradients = _loss_and_gradients(model, parameters, batch, probe.batch_size)
-        if adaptive:
-            for weight, g in zip(weights, gradients, strict=True):
-                g.mul_(weight.abs())
-        if (length := norm(gradients)) == 0:
-            continue
-        for parameter, weight, g in zip(parameters, weights, gradients, strict=True):
-            g.copy_(g.double().div_(length))  # in place, because a WRN's layers are large
-            parameter.add_(g.mul_(weight.abs()) if adaptive else g, alpha=rho)
-        rises.append(probe.map(lambda x, y: loss(model(x), y), batch).mean() - before)
-        for parameter, weight in zip(parameters, weights, strict=True):
-            parameter.copy_(weight)
-    if not rises:
-        raise Undefined("the gradient is exactly 0, so there is no direction to ascend")
-    flags = ("skipped_batches",) if len(rises) < batches else ()
-    value = mean(torch.stack(rises))
-    return replace(value, n=len(rises) * size, flags=flags, details={"batches": len(rises)})
-
-
-@torch.enable_grad()
-def _loss_and_gradients(
-    model: nn.Module, parameters: list[nn.Parameter], batch: Images, chunk_size: int
-) -> tuple[Tensor, list[Tensor]]:
-    """The batch's mean loss and its gradients, accumulated over chunks that fit in memory."""
-    losses = []
-    totals = [torch.zeros_like(p) if p.grad is None else p.grad.zero_() for p in parameters]
-    for parameter, total in zip(parameters, totals, strict=True):
-        parameter.grad = total
-    for x, y in batch.batches(chunk_size):
-        part = loss(finite(model(x)), y).sum() / len(batch)
-        part.backward(inputs=parameters)  # adds to `totals`, one layer at a time
-        losses.append(part.detach())
-    return torch.stack(losses).sum(), totals

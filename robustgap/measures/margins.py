@@ -1,4 +1,4 @@
-"""The loss and the margins: equations 12 to 15 of Kim et al."""
+"""The loss, the margins and the certainty: all are read from the logits."""
 
 import math
 from typing import Annotated, Literal
@@ -84,3 +84,8 @@ def boundary_thickness(
 
 def _probabilities(logits: Tensor, squash: str) -> Tensor:
     return logits.double().softmax(1) if squash == "softmax" else logits.double().sigmoid()
+
+
+def adversarial_certainty(probe: Probe) -> Tensor:
+    """The variance of each attacked example's logits across the classes (Zhang et al. 2023)."""
+    return probe.logits(pgd=True).double().var(1, correction=0)

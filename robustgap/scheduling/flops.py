@@ -107,6 +107,8 @@ def measure_passes(
         "local_dispersion": tested * draws * 2 * (recipe.attack or measuring.attack).steps,
         "boundary_thickness": few * (2 * params.get("steps", 10) + 2 + params.get("points", 128)),
         "average_flat": few * draws * attack,
+        "worst_case_sharpness": few * 3 * (params.get("steps", 20) + 1),
+        **dict.fromkeys(("hessian_trace", "weight_curvature_index"), few * 3 * draws),
         "w_grad_norm": few * 30,  # one image at a time
         **dict.fromkeys(("pacbayes_flat", "pacbayes_mag_flat"), few * draws * sigmas),
         **dict.fromkeys(("kl_divergence", "local_lip"), examples * attack),

@@ -66,11 +66,12 @@ def undamaged_status(run: Run, task: Task) -> RunStatus:
 
 def _count_unmeasured(run: Run, task: Task) -> int:
     count = 0
-    for folder in map(run.measures, task.checkpoints):
-        missing = values.missing(folder, task.measuring)
+    for checkpoint, measuring in task.measurings.items():
+        folder = run.measures(checkpoint)
+        missing = values.missing(folder, measuring)
         count += len(missing)
-        for name in (name for name in task.measuring.measures if name not in missing):
-            values.load(folder, task.measuring, name)  # refuses a damaged file
+        for name in (name for name in measuring.measures if name not in missing):
+            values.load(folder, measuring, name)  # refuses a damaged file
     return count
 
 

@@ -6,11 +6,12 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, partial
+from pathlib import Path
 
 import torch
 
 from robustgap import devices
-from robustgap.config import Recipe, Runtime, Task
+from robustgap.config import MeasureConfig, Recipe, Runtime, Task
 from robustgap.data.images import Data
 from robustgap.errors import Refusal, one_line
 from robustgap.measures.probe import Probe
@@ -50,12 +51,13 @@ def measure_task(task: Task, runtime: Runtime) -> int:
         data = cache(partial(_data, run, recipe, runtime, device))
         computed = 0
         errors: list[Exception] = []
-        for checkpoint in task.checkpoints:
-            if checkpoint in ("best", "last") and result.best_epoch == result.epochs:
-                _copy_from_twin(run, task, checkpoint)
+        for checkpoint, measuring in task.measurings.items():
+            for twin in {"best", "last", *task.measurings} - {checkpoint}:
+                if result.epoch_of(twin) == result.epoch_of(checkpoint):
+                    _copy_values(run.measures(twin), run.measures(checkpoint), measuring)
             try:
                 probe = partial(_probe, run, checkpoint, task, data, runtime)
-                measured = run_measures(task.measuring, probe, run.measures(checkpoint))
+                measured = run_measures(measuring, probe, run.measures(checkpoint))
                 computed += measured.computed
                 errors += filter(None, [measured.error])
             except Exception as error:  # the other checkpoints are still measured
@@ -90,12 +92,11 @@ def _probe(
     )
 
 
-def _copy_from_twin(run: Run, task: Task, checkpoint: str) -> None:
-    """Copy the measures between `best` and `last`, for a run where they are the same weights."""
-    twin = run.measures("last" if checkpoint == "best" else "best")
-    for name in values.missing(run.measures(checkpoint), task.measuring):
-        if stored := values.load(twin, task.measuring, name):
-            values.save(run.measures(checkpoint), task.measuring, name, stored)
+def _copy_values(twin: Path, folder: Path, measuring: MeasureConfig) -> None:
+    """Copy the measures between two checkpoints of the same epoch."""
+    for name in values.missing(folder, measuring):
+        if stored := values.load(twin, measuring, name):
+            values.save(folder, measuring, name, stored)
 
 
 @contextmanager

@@ -18,7 +18,7 @@ STUDY = (
     *("dataset.train_size=64", "dataset.val_size=16", "dataset.test_size=32", "batch_size=32"),
     *("epochs=3", "keep_epochs=[3]", "induced.epochs=2", "steps=1", "history_size=16"),
     *(
-        "measures=[kim2023,dispersion]",
+        "measures=[kim2023,dispersion,recent]",
         "probe.examples=16",
         "probe.few_examples=8",
     ),
@@ -62,7 +62,7 @@ def test_a_study_begun_on_the_cpu_ends_on_a_shared_gpu_with_the_cpus_values(tmp_
 
     on_gpu = values()
     stages.measure_task(parent, Runtime(out, device="cpu"))
-    assert len(on_gpu) >= 28 + 6
+    assert len(on_gpu) >= 28 + 5 + 6
     pd.testing.assert_series_equal(on_gpu, values(), rtol=0.05, atol=1e-3)
 
 

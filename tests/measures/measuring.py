@@ -14,7 +14,7 @@ from robustgap.data.images import Images
 from robustgap.measures import Probe
 from robustgap.measures.runner import compute
 
-KNOWN = built_in_measures("errors", "clean_errors", "kim2023", "dispersion", "autoattack")
+KNOWN = built_in_measures("errors", "clean_errors", "kim2023", "dispersion", "recent", "autoattack")
 FUSED = ["num_params", "path_norm", "log_prod_of_spec", "log_prod_of_fro"] + [
     name for name in KNOWN if name.startswith("pacbayes")
 ]

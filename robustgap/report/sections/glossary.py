@@ -43,6 +43,12 @@ MEASURES = {
     "average_flat": "The mean rise of the loss under attack when the weights move at random.",
     "x_grad_norm": "The mean norm of the loss's gradient with respect to the image.",
     "w_grad_norm": "The mean norm of one example's gradient with respect to the weights.",
+    "adversarial_certainty": "The mean variance of an attacked image's logits across the classes.",
+    "worst_case_sharpness": "The largest rise of the loss when each weight may change by a small "
+    "share of its size.",
+    "hessian_trace": "The trace of the Hessian of the loss with respect to the weights.",
+    "weight_curvature_index": "The sum over layers of the weights' norm times the square root of "
+    "that layer's Hessian trace, on attacked images.",
     "local_dispersion": "How far apart the attack sends two slightly noisy copies of a test image.",
 }
 

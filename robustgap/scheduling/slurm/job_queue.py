@@ -120,8 +120,10 @@ def job_id(array_id: str, index: int, size: int) -> str:
 
 def measure_digests(task: Task) -> tuple[str, ...]:
     """Digests of what a measure job computes for this task, one per checkpoint."""
-    digest = fingerprint(sorted(map(task.measuring.key, task.measuring.measures)))
-    return tuple(f"{checkpoint}.{digest}" for checkpoint in task.checkpoints)
+    return tuple(
+        f"{checkpoint}.{fingerprint(sorted(map(measuring.key, measuring.measures)))}"
+        for checkpoint, measuring in task.measurings.items()
+    )
 
 
 def _recorded(out: Path) -> Iterable[SubmittedArray]:
