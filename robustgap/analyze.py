@@ -40,7 +40,7 @@ def analyze(config: Config) -> None:
     name = file.stem if settings["name"] is None else grid.folder_name(settings["name"])
     folder = out / "reports" / name
     check_report_name(out, name)
-    if (folder / "table.csv").resolve() == file.resolve():
+    if file.resolve() in ((folder / name).resolve() for name in ("table.csv", "trajectories.csv")):
         raise Refusal(f"The report would overwrite {file}. Give another name=.")
     table = read_table(file)
     print(write_report(table, folder, analysis, name=name, measures=settings["columns"]))

@@ -1,5 +1,6 @@
 """The standard column names, and how column names and factor levels are matched and printed."""
 
+import re
 from collections.abc import Iterable
 
 import numpy as np
@@ -12,21 +13,23 @@ BOOKKEEPING = (
     *("run_id", "checkpoint", "seed", "dataset", "eps", "attack"),
     *("selected_on", "epoch", "test_size", "flags"),
 )
+LOST = "robust_acc_lost"  # test_robust_acc at a run's best checkpoint, minus that at its last
 # These columns are in percent.
 ERRORS = (
     *("train_error", "test_error", "train_robust_error", "test_robust_error"),
     *("test_robust_acc", "gap", "clean_gap"),
-    *("train_autoattack_error", "test_autoattack_error", "gap_autoattack"),
+    *("train_autoattack_error", "test_autoattack_error", "gap_autoattack", LOST),
 )
 UNNAMED = "Unnamed: "  # read_table's prefix for a column without a name, usually a saved index
+_TRACKER_PREFIX = re.compile(r"^((config|params|metrics|summary)[./]|(params|user_attrs)_)")
 
 
 def find(name: str, columns: Iterable[str]) -> str | None:
-    """The column called `name`. Letter case and spacing may differ if only one column matches."""
+    """The only column called `name`, apart from case, spacing or a prefix such as `config.`."""
     columns = list(columns)
     if name in columns:
         return name
-    for key in (_normalize, lambda text: _normalize(text).replace(" ", "_")):
+    for key in _normalize, _snake_case, lambda text: _TRACKER_PREFIX.sub("", _snake_case(text)):
         matches = [column for column in columns if key(column) == key(name)]
         if len(matches) == 1:
             return matches[0]
@@ -35,6 +38,10 @@ def find(name: str, columns: Iterable[str]) -> str | None:
 
 def _normalize(text: str) -> str:
     return " ".join(text.split()).casefold()
+
+
+def _snake_case(text: str) -> str:
+    return _normalize(text).replace(" ", "_")
 
 
 def require(name: str, columns: Iterable[str], role: str) -> str:

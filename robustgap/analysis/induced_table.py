@@ -22,7 +22,7 @@ ERRORS = ["train_error", "test_error", "train_robust_error", "test_robust_error"
 
 
 @dataclass(frozen=True)
-class Trajectories:
+class InducedResults:
     table: pd.DataFrame  # one row for each kept epoch of each trajectory
     study: StudyInfo
     dispersions: dict[str, dict[int, Value]]  # by measure, then by row of the table
@@ -32,7 +32,7 @@ class Trajectories:
         return {str(setting): rows for setting, rows in self.table.groupby("setting", sort=False)}
 
 
-def collect_trajectories(plan: Plan, out: Path, statuses: Sequence[RunStatus]) -> Trajectories:
+def collect_induced(plan: Plan, out: Path, statuses: Sequence[RunStatus]) -> InducedResults:
     models, measures, study = collect_study(plan, out, statuses)
     stored = {(row["run_id"], row["checkpoint"]): row for row in models.to_dict("records")}
     tasks = {task.id: task for task in plan.tasks}
@@ -65,7 +65,7 @@ def collect_trajectories(plan: Plan, out: Path, statuses: Sequence[RunStatus]) -
     table["flags"] = np.where(table["ide_train_error"] > FITTED, "ide_not_fitted", "")
     # The captions name only the attack of the trajectories, because the other runs have none.
     attacks = (str(task.measuring.attack) for task in plan.tasks if task.recipe.keep_epochs)
-    return Trajectories(table, replace(study, attack=join_distinct(attacks)), dispersions)
+    return InducedResults(table, replace(study, attack=join_distinct(attacks)), dispersions)
 
 
 def correlations(table: pd.DataFrame, variant: str) -> pd.DataFrame:

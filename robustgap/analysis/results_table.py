@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from robustgap.analysis import cells, columns
+from robustgap.analysis import cells, columns, special_columns
 from robustgap.analysis.columns import ERRORS, FACTORS, find, label, require
 from robustgap.analysis.row_filter import filter_rows, parse_number
 from robustgap.config import AnalysisSettings
@@ -34,6 +34,7 @@ class ResultsTable:
     unfiltered_size: int  # the number of rows before `where` was applied
     notes: tuple[str, ...]
     condition: str = ""  # the condition that selected these rows after `where`, if any
+    by_epoch: bool = False  # whether the rows follow each run through its epochs
 
     def __len__(self) -> int:
         return len(self.table)
@@ -48,6 +49,10 @@ class ResultsTable:
     def runs(self) -> np.ndarray:
         """Each row's training run, numbered from 0."""
         return pd.factorize(self.levels["run_id"], sort=True)[0]
+
+    @property
+    def is_last_epoch(self) -> np.ndarray:
+        return _is_last_epoch(self.table)
 
     @property
     def varied(self) -> tuple[str, ...]:
@@ -88,15 +93,22 @@ def build_results_table(
     settings: AnalysisSettings,
     measures: Names = None,
     study_factors: Names = None,
+    by_epoch: bool = False,
 ) -> ResultsTable:
-    """Apply the settings to a table. Columns may be missing only if a study is unfinished."""
+    """Apply the settings to a table. Columns may be missing only if a study is unfinished.
+
+    With `by_epoch`, a table that follows its runs through their epochs is recognised as such.
+    """
     measures = parse(ColumnNames | None, measures, "measures")
     table = _rename_columns(table, settings, measures)
+    table, copied = special_columns.assign_roles(table, settings.roles)
     unfinished = study_factors is not None or table.empty
     if unfinished:
         expected = [*(study_factors or ()), *(measures or ()), "gap"]
         table = table.reindex(columns=list(dict.fromkeys([*table.columns, *expected])))
-    size, notes = len(table), []
+    size = len(table)
+    table, notes = special_columns.finished_rows(table, settings.roles)
+    by_epoch = by_epoch and _follows_runs(table, settings)
     if settings.where and len(table):
         keep = filter_rows(table, settings.where)
         if not keep.any() and not unfinished:
@@ -104,10 +116,16 @@ def build_results_table(
         notes.append(f"where={settings.where} keeps {keep.sum():,} of {plural(len(table), 'row')}.")
         table = table[keep]
 
-    factors = _factors(table, settings, study_factors)
+    # A run has one row per epoch, so its factors need to identify only its last row.
+    is_pooled = not by_epoch or "epoch" in (settings.factors or ())
+    is_model = np.ones(len(table), bool) if is_pooled else _is_last_epoch(table)
+    factors = _factors(table[is_model], settings, study_factors)
     parts = _target_columns(settings.target, table) if len(table) else []
     if measures is None:
-        chosen = _default_measures(table, {*factors, *parts})
+        numeric = _default_measures(table, {*factors, *parts, *copied})
+        chosen = [name for name in numeric if not special_columns.is_bookkeeping(name)]
+        if skipped := [name for name in numeric if name not in chosen]:
+            notes.append(f"Not ranked, unless measures= names them: {join_words(skipped)}.")
     else:
         chosen = [require(name, table, "a measure") for name in measures]
     chosen = [name for name in chosen if [name] != parts]  # do not rank the target itself
@@ -120,6 +138,7 @@ def build_results_table(
         )
 
     optional = [settings.second_target, settings.baseline, settings.control, *ERRORS, "test_size"]
+    optional += ["epoch"] * by_epoch
     names = dict.fromkeys([*parts, *chosen, *(name for name in optional if name in table)])
     numbers = pd.DataFrame({name: _floats(table[name]) for name in names}, index=table.index)
     target = parts[0] if len(parts) == 1 else settings.target
@@ -130,10 +149,38 @@ def build_results_table(
 
     _check_eps(table, factors)
     levels = _levels(table, factors)
-    _check_duplicates(table, levels, factors)
-    return ResultsTable(
+    _check_duplicates(table[is_model], levels[is_model], factors)
+    result = ResultsTable(
         table, numbers, levels, target, tuple(chosen), factors, settings, size, tuple(notes)
     )
+    return replace(result, by_epoch=by_epoch)
+
+
+def _follows_runs(table: pd.DataFrame, settings: AnalysisSettings) -> bool:
+    """Whether the rows are the epochs of runs, and not only their best and last checkpoints."""
+    if not {"run_id", "epoch"} <= set(table) or not _is_numeric(table["epoch"]):
+        return False
+    keys = pd.DataFrame({"run": _levels(table, ())["run_id"], "epoch": table["epoch"]})
+    is_ours = list(table.columns[:2]) == ["run_id", "epoch"]
+    if not keys.groupby("run")["epoch"].nunique().max() >= (2 if is_ours else 3):
+        return False
+    keys["epoch"] = _floats(table["epoch"])
+    if settings.where:
+        keys = keys[filter_rows(table, settings.where)]
+    unclear = keys[keys.duplicated() | keys["epoch"].isna()]
+    if len(unclear) and "epoch" not in (settings.factors or ()):
+        (run, epoch), row = unclear.iloc[0], unclear.index[0]
+        cause = "has no epoch" if np.isnan(epoch) else f"repeats epoch {epoch:g} of run {run}"
+        raise Refusal(
+            f"Data row {row} {cause}. Keep one row for each run and epoch, or name the column that "
+            "identifies a run with roles.run_id=. With roles.epoch=none, each row is a model."
+        )
+    return unclear.empty
+
+
+def _is_last_epoch(table: pd.DataFrame) -> np.ndarray:
+    epoch = pd.Series(_floats(table["epoch"]), table.index)
+    return (epoch == epoch.groupby(_levels(table, ())["run_id"]).transform("max")).to_numpy()
 
 
 def _rename_columns(
@@ -163,10 +210,11 @@ def _factors(table: pd.DataFrame, settings: AnalysisSettings, of_study: Names) -
         return tuple(of_study)
     names = list(table.columns)
     standard = [name for name in names if name in FACTORS]
-    if names[:2] == ["run_id", "checkpoint"] and "seed" in names:
-        # In a table that robustgap wrote, the factors are between checkpoint and seed.
+    if names[:2] in (["run_id", "checkpoint"], ["run_id", "epoch"]) and "seed" in names:
+        # In a table that robustgap wrote, the factors are between the second column and seed.
         factors = names[2 : names.index("seed")]
-        if not {*ERRORS, "attack"} & set(factors):
+        is_ours = names[1] == "checkpoint" or columns.LOST in names
+        if is_ours and not {*ERRORS, "attack"} & set(factors):
             return tuple(dict.fromkeys(factors + standard))
     # In any other table, the standard names are factors only if they identify every row.
     return () if _levels(table, standard).duplicated([*standard, "seed"]).any() else tuple(standard)

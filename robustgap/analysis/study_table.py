@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from robustgap.config import ERRORS, Cell, Plan, Task, describe
+from robustgap.config import ERRORS, Cell, MeasureConfig, Plan, Task, describe
 from robustgap.formatting import join_words
 from robustgap.store import values
 from robustgap.store.run import Run, RunStatus
@@ -68,7 +68,7 @@ def collect_study(
     best_epochs, images = {}, defaultdict(list)
     for task, status in zip(plan.tasks, statuses, strict=True):
         problems += [Problem(task.id, describe(task.labels), *note) for note in _problems(status)]
-        if status.state in ("damaged", "diverged") or status.stage == "train":
+        if not status.is_trained:
             continue
         run = Run.at(out, task.id)
         histories[task.id] = history = pd.DataFrame(run.history())
@@ -84,11 +84,7 @@ def collect_study(
             for split, count in start.get("history_images", known).items():
                 images[split].append(count)
         for cell in cells[task.id]:
-            targets: Values = {}
-            measures: Values = {}
-            for name in task.measuring.measures:
-                stored = values.load(run.measures(cell.checkpoint), task.measuring, name)
-                (targets if name in TARGET_MEASURES else measures).update(stored)
+            targets, measures = stored_columns(run, cell.checkpoint, task.measuring)
             if "test_error" in targets:
                 rows.append(_row(run, task, cell, targets, measures))
                 for name, value in measures.items():
@@ -112,6 +108,16 @@ def collect_study(
         caveats={name: text for name, stored in measured.items() if (text := _caveats(stored))},
     )
     return pd.DataFrame(rows), list(measured), study
+
+
+def stored_columns(run: Run, checkpoint: str, measuring: MeasureConfig) -> tuple[Values, Values]:
+    """A checkpoint's errors and gap, and its other measures."""
+    targets: Values = {}
+    measures: Values = {}
+    for name in measuring.measures:
+        stored = values.load(run.measures(checkpoint), measuring, name)
+        (targets if name in TARGET_MEASURES else measures).update(stored)
+    return targets, measures
 
 
 def _part(plan: Plan) -> str:

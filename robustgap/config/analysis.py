@@ -1,12 +1,12 @@
 """What to analyse, and how. conf/analysis.yaml describes the same keys, with the same defaults."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, fields
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from robustgap.config import schema
+from robustgap.config import limits, schema
 from robustgap.config.schema import ANY_CASE, FiniteFloat, NonNegativeInt, PositiveInt, parse
 from robustgap.errors import Refusal
 
@@ -37,13 +37,14 @@ class AnalysisSettings:
     sharpness_threshold: FiniteFloat = 2.0
     control: Text | None = "train_robust_error"
 
-    bootstrap: NonNegativeInt = 1000
+    bootstrap: Annotated[NonNegativeInt, Field(le=limits.RESAMPLES)] = 1000
     folds: schema.TwoOrMore = 5
     max_selected: PositiveInt = 4
     analysis_seed: NonNegativeInt = 0
 
     scatter: ColumnNames | None = None
     color_by: Text | None = None
+    roles: Mapping[str, Text] = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
         # The check is here because users also create these settings directly in Python.
@@ -56,4 +57,4 @@ class AnalysisSettings:
             )
 
 
-ANALYSIS_KEYS = tuple(field.name for field in fields(AnalysisSettings))
+ANALYSIS_KEYS = tuple(key.name for key in fields(AnalysisSettings))

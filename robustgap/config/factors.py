@@ -21,7 +21,7 @@ RECIPE_KEYS = (
 RESERVED = (
     *("run_id", "checkpoint", "seed", "attack", "selected_on", "epoch", "test_size", "flags"),
     *("train_error", "test_error", "train_robust_error", "test_robust_error", "test_robust_acc"),
-    *("gap", "clean_gap", "role", "parent"),
+    *("gap", "clean_gap", "robust_acc_lost", "role", "parent"),
 )
 
 

@@ -94,7 +94,9 @@ def _config_dirs(args: Sequence[str]) -> list[Path]:
 
 def _rewrite(prefix: str, key: str, value: str, folders: list[Path], is_sweep: bool) -> str:
     group = key.removeprefix("grid.")
-    if key in TEXT_KEYS and value != "null":
+    if key.startswith("roles."):
+        prefix, value = "++", _quoted(value)
+    elif key in TEXT_KEYS and value != "null":
         value = ",".join(map(_quoted, value.split(",") if is_sweep else [value]))
     elif key in TEXT_LISTS and value != "null" and not re.search("['\"]", value):
         items = value.removeprefix("[").removesuffix("]").split(",")

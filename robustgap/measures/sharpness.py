@@ -83,8 +83,8 @@ def worst_case_sharpness(
             for share, gradient in zip(shares, gradients, strict=True):
                 share.add_(gradient.sign(), alpha=length).clamp_(-1, 1)
         rises.append(torch.stack(losses).max() - losses[0])
-    value = mean(torch.stack(rises))
-    return replace(value, n=sum(map(len, batches)), details={"batches": len(batches)})
+    rise = mean(torch.stack(rises))
+    return replace(rise, n=sum(map(len, batches)), details={"batches": len(batches)})
 
 
 def _full_batches(examples: Images, batch_size: int) -> list[Images]:

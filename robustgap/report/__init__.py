@@ -1,22 +1,25 @@
 """Write the report on a table of models or on a study. `SECTIONS` lists its contents."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
 
+from robustgap.analysis import trajectory_table
 from robustgap.analysis.cells import frame_text
-from robustgap.analysis.induced_table import collect_trajectories
+from robustgap.analysis.induced_table import collect_induced
 from robustgap.analysis.results_table import ResultsTable, Unsupported, build_results_table
 from robustgap.analysis.study_table import StudyInfo, collect_study
 from robustgap.config import AnalysisSettings, Plan
 from robustgap.report.blocks import Block, Later
 from robustgap.report.findings import Findings
 from robustgap.report.induced_report import write_induced_report
-from robustgap.report.page import write_sections
+from robustgap.report.page import TRAJECTORIES, write_sections
 from robustgap.report.sections import (
     comparison,
     correlations,
+    equal_error,
     glossary,
     learning_curves,
     predictors,
@@ -24,12 +27,19 @@ from robustgap.report.sections import (
     runs_and_data,
     scatter_plots,
     summary,
+    trajectories,
 )
 from robustgap.store.files import write_text
 from robustgap.store.run import RunStatus
 
 Part = Callable[[Findings], Iterator[Block | Later]]
 
+# These appear only if the runs were measured at several epochs.
+ALONG_TRAINING: dict[str, Sequence[Part]] = {
+    "Tracking": [trajectories.tracking],
+    "Forecasting": [trajectories.forecasts],
+    "At equal training error": [equal_error.comparison],
+}
 SECTIONS: dict[str, Sequence[Part]] = {
     "The answer": [summary.summary, summary.ranking, summary.by_level],
     "Comparison of methods": [comparison.table, comparison.curves],
@@ -44,6 +54,7 @@ SECTIONS: dict[str, Sequence[Part]] = {
     "Linear predictors": [predictors.one_added, predictors.selected, predictors.second_target],
     "Stricter tests": [correlations.partial, correlations.information, correlations.sign_error],
     "Robust overfitting": [learning_curves.curves, learning_curves.best_and_last],
+    **ALONG_TRAINING,
     "Norms, sharpness, attacks": [
         scatter_plots.norms,
         scatter_plots.sharpness,
@@ -65,17 +76,36 @@ def write_report(
     study: StudyInfo | None = None,
 ) -> str:
     """Write the report into `folder`, and return its ranking as text for a terminal."""
-    folder = Path(folder)
-    rows = build_results_table(
-        table, settings or AnalysisSettings(), measures, study.factors if study else None
-    )
-    findings = Findings(rows, study)
-    sections = {title: _blocks(parts, findings) for title, parts in SECTIONS.items()}
-    write_sections(folder, f"{name}: what predicts {rows.target}?", sections)
+    factors = study.factors if study else None
+    rows = build_results_table(table, settings or AnalysisSettings(), measures, factors, True)
+    findings = Findings(_last_epochs(rows), study, rows if rows.by_epoch else None)
+    return _write(findings, Path(folder), name, table.attrs.get("source"))
+
+
+def _last_epochs(rows: ResultsTable) -> ResultsTable:
+    """Nearly everything changes with the epoch, so pooling the epochs would rank that trend."""
+    if not rows.by_epoch or "epoch" in rows.factors:
+        return rows
+    note = "The ranking uses each run's last epoch. To pool all epochs, add epoch to factors=."
+    return replace(rows.rows(rows.is_last_epoch), notes=(*rows.notes, note))
+
+
+def _write(findings: Findings, folder: Path, name: str, source: str | None = None) -> str:
+    rows, epochs = findings.rows, findings.epochs
+    sections = {
+        title: _blocks(parts, findings)
+        for title, parts in SECTIONS.items()
+        if epochs is not None or title not in ALONG_TRAINING
+    }
+    tables = {"table.csv": _order_columns(rows)}
+    if epochs is not None or source == str((folder / TRAJECTORIES).resolve()):
+        tables[TRAJECTORIES] = (rows if epochs is None else epochs).table
+    write_sections(folder, f"{name}: what predicts {rows.target}?", sections, list(tables))
     write_text(folder / "correlations.csv", frame_text(findings.correlations()))
-    # `where` may have dropped rows, so never overwrite the input file.
-    if table.attrs.get("source") != str((folder / "table.csv").resolve()):
-        write_text(folder / "table.csv", frame_text(_order_columns(rows)))
+    for file, table in tables.items():
+        # `where` may have dropped rows, so never overwrite the input file.
+        if source != str((folder / file).resolve()):
+            write_text(folder / file, frame_text(table))
     return summary.terminal(findings)
 
 
@@ -105,11 +135,23 @@ def write_study_report(
     """Write the report on the results that exist so far, and return the summary to print."""
     name = name or plan.name
     folder = out / "reports" / name
+    epochs, along = trajectory_table.collect_epochs(plan, out, statuses)
     if plan.induced:
-        trajectories = collect_trajectories(plan, out, statuses)
-        summary = write_induced_report(trajectories, plan.name, folder, settings)
+        findings = None
+        if len(epochs):
+            plain = replace(settings, where=None, factors=None)
+            rows = build_results_table(epochs, plain, along, plan.factors, by_epoch=True)
+            findings = Findings(_last_epochs(rows), None, rows)
+        more = {
+            title: _blocks(parts, findings) for title, parts in ALONG_TRAINING.items() if findings
+        }
+        result = collect_induced(plan, out, statuses)
+        summary = write_induced_report(result, plan.name, folder, settings, more)
+        if findings:
+            write_text(folder / TRAJECTORIES, frame_text(epochs))
     else:
         table, measures, study = collect_study(plan, out, statuses)
-        summary = write_report(table, folder, settings, name=name, measures=measures, study=study)
-        summary = "\n".join([summary, *study.notes])
+        rows = build_results_table(table, settings, measures, study.factors)
+        findings = Findings(rows, study, trajectory_table.of_study(epochs, along, rows))
+        summary = "\n".join([_write(findings, folder, name), *study.notes])
     return f"{summary}\nReport: {folder / 'index.html'}"

@@ -21,6 +21,7 @@ SEARCHED, SEARCH_ENDS = ("pacbayes_flat", "pacbayes_mag_flat"), (0.5, 1e5)
 class Findings:
     rows: ResultsTable  # all rows that pass `where`, even those without a value of the target
     study: StudyInfo | None
+    epochs: ResultsTable | None = None  # one row for each run and epoch
     _computed: dict[tuple[str, str, Statistic], pd.DataFrame] = field(default_factory=dict)
 
     @cached_property

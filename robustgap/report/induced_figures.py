@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from robustgap.analysis.induced_table import ELD, Trajectories
+from robustgap.analysis.induced_table import ELD, InducedResults
 from robustgap.report.blocks import Block, Figure
 from robustgap.report.plots import COLORS, GREY, MARKERS, WIDTH, grid, legend, short
 
@@ -14,7 +14,7 @@ SPREAD = "Lines show the mean over seeds, and bands show one standard deviation.
 EPOCH = "epoch of adversarial training"
 
 
-def learning_curves(result: Trajectories, rows: pd.DataFrame, suffix: str) -> Iterator[Block]:
+def learning_curves(result: InducedResults, rows: pd.DataFrame, suffix: str) -> Iterator[Block]:
     panels = {"clean data": rows["control_run_id"].unique()}
     for epoch in _first_middle_last(rows["epoch"]):
         panels[f"attacked at epoch {epoch}"] = rows.loc[rows["epoch"] == epoch, "ide_run_id"]
@@ -42,7 +42,7 @@ def learning_curves(result: Trajectories, rows: pd.DataFrame, suffix: str) -> It
     yield Figure(f"figure1_learning_curves{suffix}", caption, draw, (WIDTH, 2.2))
 
 
-def dispersion(result: Trajectories, rows: pd.DataFrame, suffix: str) -> Iterator[Block]:
+def dispersion(result: InducedResults, rows: pd.DataFrame, suffix: str) -> Iterator[Block]:
     details = {
         name: stored[present[0]].details
         for name, stored in result.dispersions.items()
@@ -96,7 +96,7 @@ def dispersion(result: Trajectories, rows: pd.DataFrame, suffix: str) -> Iterato
     yield Figure(f"figure2_dispersion{suffix}", caption, draw, (WIDTH, 2.3))
 
 
-def overfitting(result: Trajectories, rows: pd.DataFrame, suffix: str) -> Iterator[Block]:
+def overfitting(result: InducedResults, rows: pd.DataFrame, suffix: str) -> Iterator[Block]:
     if rows[["gap", "ide_test_error"]].isna().all(axis=None):
         yield "No kept epoch has been measured yet."
         return
@@ -122,7 +122,7 @@ def overfitting(result: Trajectories, rows: pd.DataFrame, suffix: str) -> Iterat
     yield Figure(f"figure3_overfitting{suffix}", caption, draw, (WIDTH * 0.75, 3.0))
 
 
-def by_setting(result: Trajectories) -> Iterator[Block]:
+def by_setting(result: InducedResults) -> Iterator[Block]:
     settings = result.settings()
     if len(settings) < 2:
         yield "This needs a grid with several settings, such as study=tian_weight_decay."

@@ -6,16 +6,16 @@ from pathlib import Path
 import pandas as pd
 
 from robustgap.analysis.cells import frame_text
-from robustgap.analysis.induced_table import ELD, FITTED, SERIES, Trajectories, correlations
+from robustgap.analysis.induced_table import ELD, FITTED, SERIES, InducedResults, correlations
 from robustgap.analysis.study_table import Problem
 from robustgap.config import AnalysisSettings
 from robustgap.report import induced_figures
-from robustgap.report.blocks import Block, Column, Table, fixed
-from robustgap.report.page import write_sections
+from robustgap.report.blocks import Block, Column, Sections, Table, fixed
+from robustgap.report.page import TRAJECTORIES, write_sections
 from robustgap.report.sections.runs_and_data import problem_columns
 from robustgap.store.files import write_text
 
-Part = Callable[[Trajectories, pd.DataFrame, str], Iterator[Block]]
+Part = Callable[[InducedResults, pd.DataFrame, str], Iterator[Block]]
 
 STEADY = 0.5
 TERMS = {
@@ -26,7 +26,11 @@ TERMS = {
 
 
 def write_induced_report(
-    result: Trajectories, name: str, folder: Path, settings: AnalysisSettings
+    result: InducedResults,
+    name: str,
+    folder: Path,
+    settings: AnalysisSettings,
+    along_training: Sections,
 ) -> str:
     """Write the report into `folder`, and return its summary as text for a terminal."""
     taus = correlations(result.table, settings.tau)
@@ -42,7 +46,7 @@ def write_induced_report(
             yield from part(result, rows, f"_{number}" if setting else "")
 
     caveats = list(_caveats(result))
-    sections: dict[str, list[Block]] = {
+    sections: Sections = {
         "Do they rise together?": [
             _answer(result, taus),
             *caveats,
@@ -54,16 +58,17 @@ def write_induced_report(
         "Robust overfitting": list(per_setting(induced_figures.overfitting)),
         "By setting": list(induced_figures.by_setting(result)),
         "The bound": list(per_setting(_bound)),
+        **along_training,
         "Runs": list(_problems(result)),
     }
     title = f"{name}: induced distributions on {result.study.dataset}"
-    write_sections(folder, title, sections)
+    write_sections(folder, title, sections, ["table.csv", *[TRAJECTORIES] * bool(along_training)])
     write_text(folder / "table.csv", frame_text(result.table.drop(columns="setting")))
     write_text(folder / "correlations.csv", frame_text(taus))
     return "\n".join([_answer(result, taus), f"{method}:", *_tau_lines(taus), *caveats])
 
 
-def _answer(result: Trajectories, taus: pd.DataFrame) -> str:
+def _answer(result: InducedResults, taus: pd.DataFrame) -> str:
     """Which of the three series rise over the trained epochs, and what that shows."""
     trends = taus[(taus["epochs"] == "trained") & (taus["measure"] == "epoch")]
     trends = trends.dropna(subset="value").set_index("target")["value"]
@@ -90,7 +95,7 @@ def _answer(result: Trajectories, taus: pd.DataFrame) -> str:
     return " ".join([opening, *parts, rule])
 
 
-def _caveats(result: Trajectories) -> Iterator[str]:
+def _caveats(result: InducedResults) -> Iterator[str]:
     table = result.table
     done = len(table.dropna(subset=["gap", "ide_test_error", "control_test_error"]))
     if done < len(table):
@@ -132,7 +137,7 @@ def _tau_lines(taus: pd.DataFrame) -> Iterator[str]:
         yield f"  {pair:<30}{trained:>16}{every:>17}"
 
 
-def _epoch_table(result: Trajectories, rows: pd.DataFrame, suffix: str) -> Iterator[Block]:
+def _epoch_table(result: InducedResults, rows: pd.DataFrame, suffix: str) -> Iterator[Block]:
     titles = {
         "train_robust_error": "adv. training error",
         "gap": "robust gap",
@@ -156,7 +161,7 @@ def _epoch_table(result: Trajectories, rows: pd.DataFrame, suffix: str) -> Itera
     yield Table(f"by_epoch{suffix}", caption, columns)
 
 
-def _bound(result: Trajectories, rows: pd.DataFrame, suffix: str) -> Iterator[Block]:
+def _bound(result: InducedResults, rows: pd.DataFrame, suffix: str) -> Iterator[Block]:
     stored = result.dispersions.get(ELD, {})
     details = pd.DataFrame([stored[i].details for i in rows.index if i in stored])
     if details.empty:
@@ -181,7 +186,7 @@ def _bound(result: Trajectories, rows: pd.DataFrame, suffix: str) -> Iterator[Bl
     yield Table(f"bound{suffix}", caption, columns)
 
 
-def _problems(result: Trajectories) -> Iterator[Block]:
+def _problems(result: InducedResults) -> Iterator[Block]:
     problems = list(result.study.problems)
     for row in result.table[result.table["flags"] != ""].itertuples():
         label = f"role=ide parent={row.run_id} epoch={row.epoch}"

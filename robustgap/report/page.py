@@ -18,12 +18,16 @@ from robustgap.store.files import read_json, write_bytes, write_json
 
 # Lists the files of the last report, so that the next one never deletes a file of the user's.
 MANIFEST = ".written.json"
-_REPORT_FILE = re.compile(r"(tables|figures)/[\w-]+\.(csv|md|tex|pdf|png)")
+TRAJECTORIES = "trajectories.csv"
+_REPORT_FILE = re.compile(rf"(tables|figures)/[\w-]+\.(csv|md|tex|pdf|png)|{TRAJECTORIES}")
 
 
-def write_sections(folder: Path, title: str, sections: Sections) -> None:
+def write_sections(
+    folder: Path, title: str, sections: Sections, data: Sequence[str] = ("table.csv",)
+) -> None:
     """Render everything before writing anything, so that a failure leaves the old report intact.
 
+    `data` names the CSV files that the page links to beside correlations.csv.
     If a section is a generator, its figures are rendered while its later blocks are computed.
     """
     files: dict[str, bytes] = {}
@@ -51,19 +55,19 @@ def write_sections(folder: Path, title: str, sections: Sections) -> None:
         if new.keys() & files.keys() or not all(map(_REPORT_FILE.fullmatch, new)):
             raise ValueError(f"'{block.name}' is used twice, or is not a plain file name")
         files |= new
-    page = _page(title, blocks, files)
+    page = _page(title, blocks, files, data)
 
-    earlier = set((read_json(folder / MANIFEST) or {}).get("files", []))
-    write_json(folder / MANIFEST, {"files": sorted(earlier | files.keys())})
+    earlier, ours = set((read_json(folder / MANIFEST) or {}).get("files", [])), {*files, *data}
+    write_json(folder / MANIFEST, {"files": sorted(earlier | ours)})
     for name, content in files.items():
         write_bytes(folder / name, content)
     write_bytes(folder / "index.html", page.encode())
-    for name in filter(_REPORT_FILE.fullmatch, earlier - files.keys()):
+    for name in filter(_REPORT_FILE.fullmatch, earlier - ours):
         (folder / name).unlink(missing_ok=True)
-    write_json(folder / MANIFEST, {"files": sorted(files)})
+    write_json(folder / MANIFEST, {"files": sorted(ours)})
 
 
-def _page(title: str, sections: Sections, files: Mapping[str, bytes]) -> str:
+def _page(title: str, sections: Sections, files: Mapping[str, bytes], data: Sequence[str]) -> str:
     import jinja2
 
     environment = jinja2.Environment(
@@ -76,6 +80,7 @@ def _page(title: str, sections: Sections, files: Mapping[str, bytes]) -> str:
     return environment.get_template("index.html").render(
         title=title,
         sections=sections,
+        data=[*data, "correlations.csv"],
         version=__version__,
         kind=lambda block: type(block).__name__,
         cells=tables.cells,

@@ -62,6 +62,10 @@ class RunStatus:
     unmeasured: int = 0  # the missing measures of a trained run, summed over its checkpoints
     flags: tuple[str, ...] = ()
 
+    @property
+    def is_trained(self) -> bool:
+        return self.state not in ("damaged", "diverged") and self.stage != "train"
+
 
 def read_versioned(path: Path) -> dict[str, Any] | None:
     """Read a JSON file with a format number. A file from a newer release is refused."""

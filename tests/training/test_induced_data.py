@@ -11,7 +11,7 @@ from helpers import collected, planned, run, start
 from scipy.stats import kendalltau
 
 from robustgap import attacks
-from robustgap.analysis.induced_table import collect_trajectories
+from robustgap.analysis.induced_table import collect_induced
 from robustgap.config.recipe import Attack, Dataset
 from robustgap.config.runtime import Runtime
 from robustgap.scheduling import stages
@@ -72,7 +72,7 @@ def test_the_papers_studies_plan_and_run_with_their_architecture(
     assert plan.tasks[0].recipe.model == parent.recipe.model
     do([plan.tasks[0], plan.tasks[2]], Runtime(out=tmp_path, data_dir=tmp_path, device="cpu"))
     assert (
-        collected(plan, tmp_path, collect_trajectories)
+        collected(plan, tmp_path, collect_induced)
         .table[["gap", "local_dispersion", "ide_gap"]]
         .notna()
         .all(axis=None)
@@ -125,7 +125,7 @@ def test_a_study_killed_inside_an_ide_resumes_to_the_same_report(tmp_path):
     args = (*SMALL, "seed=0", "grid.optimizer.weight_decay=[1e-4,1e-2]", "cluster.workers=1")
     plan = planned(*args)
     do(plan.tasks, Runtime(out=tmp_path / "whole", device="cpu", threads=1))
-    expected = collected(plan, tmp_path / "whole", collect_trajectories).table
+    expected = collected(plan, tmp_path / "whole", collect_induced).table
 
     ides = [Run.at(tmp_path / "outputs", task.id) for task in plan.tasks if task.parent]
     with start("study", *args, cwd=tmp_path, start_new_session=True) as process:

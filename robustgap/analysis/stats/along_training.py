@@ -1,0 +1,116 @@
+"""Statistics on a table with one row for each run and epoch: tracking, forecasts, matched runs."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+from scipy.special import stdtrit
+
+from robustgap.analysis.columns import LOST
+from robustgap.analysis.results_table import ResultsTable
+from robustgap.analysis.stats import bootstrap, correlation
+from robustgap.analysis.stats.kendall import column_taus
+
+MAX_EPOCHS = 200  # a longer table is forecast at this many epochs, evenly spread
+LEVELS = 101  # the training errors at which two runs are compared
+
+
+def tracking(epochs: ResultsTable) -> pd.DataFrame:
+    """The mean over runs of tau along each run. The last row is the baseline, the epoch itself."""
+    names, runs = [*(m for m in epochs.measures if m != "epoch"), "epoch"], epochs.runs
+    x = epochs.numbers[names].to_numpy()
+    by_run = column_taus(x, epochs[epochs.target], runs, epochs.settings.tau)
+    draws = bootstrap.draws(by_run.shape[1], epochs.settings).astype(float)
+    rows, samples = [], []
+    for name, taus in zip(names, by_run, strict=True):
+        used = ~np.isnan(taus)
+        total, count = np.einsum("i,ij->j", taus[used], draws[used]), draws[used].sum(axis=0)
+        samples.append(total / np.where(count > 0, count, np.nan))
+        row = {"measure": name, "statistic": "tracking", "n": used.sum()}
+        if used.any():
+            row |= {"value": taus[used].mean(), "std": pd.Series(taus).std()}
+            interval = bootstrap.score_interval(row["value"], samples[-1][count > 0], used.sum())
+            row["ci_low"], row["ci_high"] = interval
+        rows.append(row)
+    result = correlation.tidy(rows)
+    return result.assign(samples=pd.Series(samples, dtype=object), runs=result["n"])
+
+
+def with_outcome(epochs: ResultsTable, outcome: str) -> ResultsTable:
+    """Prepare a forecast. The rows are those before each run's end, and the target is its outcome.
+
+    The measures are followed by the two baselines: the control, and the target so far.
+    """
+    last, run = epochs.is_last_epoch, epochs.levels["run_id"]
+    final = epochs.numbers[outcome] if epochs.has(outcome) else _lost_since_peak(epochs)
+    baselines = [name for name in (epochs.settings.control, epochs.target) if epochs.has(name)]
+    measures = dict.fromkeys([*(m for m in epochs.measures if m not in baselines), *baselines])
+    name = LOST if outcome == LOST else f"last {outcome}"
+    numbers = epochs.numbers.assign(**{name: run.map(final[last].set_axis(run[last]))})
+    table = replace(epochs, numbers=numbers, measures=tuple(filter(None, measures)))
+    return table.rows(~last).for_target(name)
+
+
+def can_forecast_loss(epochs: ResultsTable) -> bool:
+    return any(map(epochs.has, (LOST, "test_robust_acc", "test_robust_error")))
+
+
+def _lost_since_peak(epochs: ResultsTable) -> pd.Series:
+    """For a table that does not say which checkpoint was `best`."""
+    numbers = epochs.numbers
+    has_accuracy = epochs.has("test_robust_acc")
+    accuracy = numbers["test_robust_acc"] if has_accuracy else -numbers["test_robust_error"]
+    # Rounded, so that 0.3 - 0.1 ties with 0.4 - 0.2.
+    return (accuracy.groupby(epochs.levels["run_id"]).transform("max") - accuracy).round(10)
+
+
+def forecast(early: ResultsTable) -> pd.DataFrame:
+    """For each epoch, tau across runs between a measure then and the outcome of `with_outcome`."""
+    known = np.unique(early["epoch"])
+    chosen = known[
+        np.unique(np.linspace(0, len(known) - 1, min(len(known), MAX_EPOCHS), dtype=int))
+    ]
+    parts = [
+        correlation.resampled(early.rows(early["epoch"] == epoch)).assign(
+            statistic="forecast", factor=f"epoch={epoch:.10g}", epoch=epoch
+        )
+        for epoch in chosen
+    ]
+    return pd.concat(parts, ignore_index=True) if parts else correlation.tidy([])
+
+
+def at_levels(control: np.ndarray, values: np.ndarray, levels: np.ndarray) -> np.ndarray:
+    """A run's value when its `control` first falls to each level, interpolated between epochs."""
+    after = np.searchsorted(-np.minimum.accumulate(control), -levels)
+    before = np.maximum(after - 1, 0)
+    drop = control[before] - control[after]
+    share = (control[before] - levels) / np.where(drop > 0, drop, np.inf)
+    return values[before] + share * (values[after] - values[before])
+
+
+def matched(
+    pairs: list[tuple[pd.DataFrame, pd.DataFrame]], control: str, column: str
+) -> dict[str, float]:
+    """The mean of first minus second at equal `control`, over pairs of runs in order of epochs.
+
+    `value` averages over the range of `control` that all the runs passed, and `end_value` is taken
+    at its lowest point. The intervals are Student's, over the pairs.
+    """
+    pairs = [tuple(run.dropna(subset=[control, column]) for run in pair) for pair in pairs]
+    pairs = [pair for pair in pairs if all(map(len, pair))]
+    curves = [run[control].to_numpy() for pair in pairs for run in pair]
+    low = max((curve.min() for curve in curves), default=np.nan)
+    high = min((curve[0] for curve in curves), default=np.nan)
+    if not low <= high:
+        return {"n": 0}
+    levels = np.linspace(low, high, LEVELS)
+    values = np.array(
+        [[at_levels(r[control].to_numpy(), r[column].to_numpy(), levels) for r in p] for p in pairs]
+    )
+    differences = values[:, 0] - values[:, 1]
+    result = {"n": len(pairs), "low": low, "high": high}
+    for prefix, sample in ("", differences.mean(axis=1)), ("end_", differences[:, 0]):
+        mean, half = sample.mean(), stdtrit(len(sample) - 1, 0.975) * pd.Series(sample).sem()
+        estimate = {"value": mean, "ci_low": mean - half, "ci_high": mean + half}
+        result |= {prefix + key: number for key, number in estimate.items()}
+    return result

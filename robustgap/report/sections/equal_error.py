@@ -1,0 +1,128 @@
+"""Configurations compared at equal training error, so that slower fitting is no advantage."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import pandas as pd
+
+from robustgap.analysis.columns import label
+from robustgap.analysis.induced_table import ELD
+from robustgap.analysis.results_table import ResultsTable, Unsupported
+from robustgap.analysis.stats import along_training
+from robustgap.formatting import join_words
+from robustgap.report import plots
+from robustgap.report.blocks import Block, Column, Figure, Table
+from robustgap.report.findings import Findings
+from robustgap.report.sections.headline import excludes_zero
+from robustgap.report.sections.trajectories import facts, require_epochs
+
+MAX_CONFIGURATIONS = 2 * len(plots.COLORS)
+ESTIMATE = ["value", "ci_low", "ci_high"]
+
+Configurations = dict[str, dict[str, pd.DataFrame]]  # each run's epochs, by name and then by seed
+
+
+def _configurations(epochs: ResultsTable) -> Configurations:
+    """In the order of the table. The untrained model at epoch 0 is left out."""
+    epochs = epochs.rows(epochs["epoch"] > 0)
+    factors = [factor for factor in epochs.varied if factor not in ("seed", "epoch")]
+    found: Configurations = {}
+    for _, rows in epochs.levels.groupby("run_id", sort=False):
+        first = rows.iloc[0]
+        seeds = found.setdefault(", ".join(first[factor] or "n/a" for factor in factors), {})
+        seeds[first["seed"]] = epochs.numbers.loc[rows.index].sort_values("epoch")
+    is_repeated = max(map(len, found.values()), default=0) > 1
+    if not (1 < len(found) <= MAX_CONFIGURATIONS and is_repeated):
+        raise Unsupported(
+            f"This comparison needs 2 to {MAX_CONFIGURATIONS} configurations with several seeds "
+            "each, as study=dispersion_cure has."
+        )
+    return found
+
+
+def comparison(findings: Findings) -> Iterator[Block]:
+    epochs = require_epochs(findings)
+    control = epochs.settings.control or ""
+    if not epochs.has(control) or control == epochs.target:
+        raise Unsupported("This comparison needs the training error. Name its column in control=.")
+    groups = _configurations(epochs)
+    (first, reference), *others = groups.items()
+    names = [name for name in dict.fromkeys([epochs.target, ELD]) if epochs.has(name)]
+    pairs = {
+        name: [(run, reference[seed]) for seed, run in runs.items() if seed in reference]
+        for name, runs in others
+    }
+    keys = ["n", "low", "high", *ESTIMATE, *(f"end_{key}" for key in ESTIMATE)]
+    results = {
+        column: pd.DataFrame(
+            [along_training.matched(runs, control, column) for runs in pairs.values()], list(pairs)
+        ).reindex(columns=keys)
+        for column in names
+    }
+    yield (
+        f"A change that only slows the fitting also shrinks {epochs.target}. So each configuration "
+        f"is compared with the first, {first}, at the moment when both have the same {control}."
+    )
+    yield from (_sentence(column, result, first) for column, result in results.items())
+    yield _figure(epochs, groups, control, names)
+    shared = results[epochs.target]
+    columns = [
+        Column("configuration", list(pairs)),
+        Column("lowest error", list(shared["low"]), 1),
+        Column("highest error", list(shared["high"]), 1),
+    ]
+    for column, result in results.items():
+        digits = 1 if epochs.numbers[column].abs().max() > 5 else 3
+        for prefix, title in ("", "mean"), ("end_", "at the lowest"):
+            value, low, high = (list(result[prefix + key]) for key in ESTIMATE)
+            columns.append(Column(f"{label(column)}, {title}", value, digits, low=low, high=high))
+    columns.append(Column("seeds", list(shared["n"]), 0))
+    caption = (
+        f"Each configuration minus {first}, at equal {control}: the mean over the range of errors "
+        "that all their runs passed through, and the value at the lowest of those errors. Values "
+        "are interpolated between epochs. The 95% intervals are Student's, over pairs of runs with "
+        f"the same seed, and are not corrected for the number of comparisons. {facts(epochs)}"
+    )
+    yield Table("equal_training_error", caption, columns)
+
+
+def _sentence(column: str, result: pd.DataFrame, reference: str) -> str:
+    tested = result.dropna(subset="ci_low")
+    clear = tested[excludes_zero(tested)]
+    cases = {
+        f"lower than with {reference}": clear.index[clear["value"] < 0],
+        f"higher than with {reference}": clear.index[clear["value"] > 0],
+        "not shown to differ": tested.index.drop(clear.index),
+        "not comparable, because too few runs share a range of errors,": result.index.drop(
+            tested.index
+        ),
+    }
+    return " ".join(
+        f"{label(column)} is {verdict} for {join_words(names, MAX_CONFIGURATIONS)}."
+        for verdict, names in cases.items()
+        if len(names)
+    )
+
+
+def _figure(epochs: ResultsTable, groups: Configurations, control: str, names: list[str]) -> Figure:
+    # The gap is the test error minus the x axis, so the test error shows a difference better.
+    if epochs.target == "gap" and epochs.has("test_robust_error"):
+        names = [names[0], "test_robust_error", *names[1:]]
+
+    def draw(figure: Any) -> None:
+        handles = {}
+        for axis, column in zip(plots.grid(figure, len(names), len(names)), names, strict=True):
+            for at, (name, runs) in enumerate(groups.items()):
+                mean = pd.concat(runs.values()).groupby("epoch").mean()
+                line, color = divmod(at, len(plots.COLORS))
+                style = {"color": plots.COLORS[color], "linestyle": ("-", "--")[line]}
+                (handles[name],) = axis.plot(mean[control], mean[column], marker=".", **style)
+            axis.set(xlabel=plots.axis_title(control), ylabel=plots.axis_title(column))
+            axis.invert_xaxis()
+        plots.legend(figure, handles)
+
+    caption = (
+        "Each configuration's path through training, from left to right. A point is one measured "
+        f"epoch, as the mean over the seeds. {facts(epochs)}"
+    )
+    return Figure("equal_training_error", caption, draw, (plots.WIDTH, 2.8))
