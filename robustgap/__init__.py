@@ -1,18 +1,32 @@
 """Why do adversarially trained networks generalize badly, and what predicts it?"""
 
+import sys
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from robustgap.measures.evaluation import evaluate
+    from robustgap.queries import history, runs
+    from robustgap.training.stored_model import load_model
 
 __version__ = "0.1.0"
-__all__ = ["evaluate"]
+__all__ = ["evaluate", "history", "load_model", "runs"]
+
+_MODULES = {
+    "evaluate": "measures.evaluation",
+    "history": "queries",
+    "load_model": "training.stored_model",
+    "runs": "queries",
+}
 
 
 def __getattr__(name: str) -> Any:
-    # The import is lazy, so that status, analyze and --help start without torch.
-    if name == "evaluate":
-        from robustgap.measures.evaluation import evaluate
-
-        return evaluate
+    # The imports are lazy, so that status, analyze and --help start without torch.
+    if name in _MODULES:
+        return getattr(import_module(f"robustgap.{_MODULES[name]}"), name)
     raise AttributeError(f"module 'robustgap' has no attribute '{name}'")
+
+
+# `python -m robustgap.train` runs this file before the command's own slow imports.
+if sys.argv[:1] == ["-m"] and sys.orig_argv[-len(sys.argv)].startswith("robustgap."):
+    import_module("robustgap.interrupts").exit_quietly()

@@ -12,7 +12,7 @@ from robustgap.config import grid
 from robustgap.config.analysis import ANALYSIS_KEYS
 from robustgap.config.compose import Config
 from robustgap.config.parsing import parse_analysis, parse_runtime
-from robustgap.errors import Refusal
+from robustgap.errors import Refusal, warn_once
 from robustgap.scheduling.run_status import run_statuses
 from robustgap.store.studies import check_report_name
 
@@ -29,6 +29,8 @@ def analyze(config: Config) -> None:
         from robustgap.report import write_study_report
 
         plan = cli.study_plan(config)
+        if config.given("columns"):
+            warn_once("columns= is ignored, because it applies only to table=FILE.")
         statuses = run_statuses(plan.tasks, out)
         print(write_study_report(plan, out, statuses, analysis, grid.study_name(config)))
         return
@@ -48,7 +50,7 @@ def analyze(config: Config) -> None:
 
 
 def main() -> None:
-    cli.run("analyze", analyze, __doc__, KEYS)
+    cli.run("analyze", analyze, __doc__, KEYS, also=cli.plan_keys)
 
 
 if __name__ == "__main__":

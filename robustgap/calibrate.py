@@ -17,6 +17,7 @@ from robustgap import cli
 from robustgap.calibration import calibrator, slurm_job
 from robustgap.config import cluster, grid
 from robustgap.config.compose import Config
+from robustgap.config.conf_files import known_keys
 from robustgap.config.parsing import parse_runtime
 from robustgap.config.schema import PositiveFloat, parse
 from robustgap.errors import Refusal
@@ -45,7 +46,7 @@ def calibrate(config: Config) -> None:
 
 
 def main() -> None:
-    cli.run("calibrate", calibrate, __doc__, KEYS)
+    cli.run("calibrate", calibrate, __doc__, KEYS, also=lambda _: known_keys())
 
 
 if __name__ == "__main__":

@@ -5,21 +5,22 @@ import logging
 import os
 import sys
 import textwrap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
+from robustgap import interrupts
 from robustgap.config import Plan, conf_files, grid
 from robustgap.config.component import add_import_paths
 from robustgap.config.compose import CONFIG_ERRORS, Config, explain, run_app
 from robustgap.config.overrides import parse_command_line
-from robustgap.config.parsing import parse_runtime
-from robustgap.errors import Refusal
+from robustgap.config.parsing import L2_WARNING, parse_runtime
+from robustgap.errors import DISK_FULL, Refusal, warn_once
 from robustgap.store.studies import load_plan, require_plan
 
 Command = Callable[[Config], object]
 
-DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS, errno.ENOTDIR)
+DISK_ERRORS = (*DISK_FULL, errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.ENAMETOOLONG)
 
 
 def run(
@@ -28,8 +29,12 @@ def run(
     usage: str | None,
     keys: Sequence[str],
     check: Command | None = None,
+    also: Callable[[Config], Collection[str]] = lambda _: (),
 ) -> None:
-    """Run a command. Its `--help` shows `usage`, and the groups and settings named in `keys`."""
+    """Run a command. Its `--help` shows `usage`, and the groups and settings named in `keys`.
+
+    `also` gives the other settings that it uses. Any setting besides those draws a warning.
+    """
 
     def task(config: Config) -> None:
         _log_to_terminal()  # here, because a launcher may run the task in another process
@@ -37,6 +42,7 @@ def run(
         # Errors are caught here too, or Hydra would add a line of its own. A launcher's job must
         # raise instead, because the command that waits for it does not see an exit status.
         with nullcontext() if "SUBMITIT_FOLDER" in os.environ else _errors_as_messages():
+            _warn_of_slips(config, {*keys, *also(config)})
             command(config)
 
     with _errors_as_messages():
@@ -45,6 +51,27 @@ def run(
             print(usage, *_help_lines(verb, keys, line.config_dirs), sep="\n")
         else:
             run_app(verb, line, task, check)
+
+
+def plan_keys(config: Config) -> Collection[str]:
+    """With a study, these settings say which runs are meant."""
+    is_study = config.choices["study"] or (config.raw["name"] and not config.raw.get("table"))
+    return grid.PLAN_KEYS if is_study else ()
+
+
+def study_keys(config: Config) -> Collection[str]:
+    """With study=, `prepare` accepts all settings, so that one command line serves both."""
+    return conf_files.known_keys() if config.choices["study"] else ()
+
+
+def _warn_of_slips(config: Config, used: set[str]) -> None:
+    for override in config.overrides:
+        if override.root not in {*used, "hydra", "import_paths"}:
+            warn_once(f"`{config.verb}` ignores {override.key}. Its --help lists its settings.")
+    names_eps = any("eps" in override.key for override in config.overrides)
+    is_default = not names_eps and not config.choices.get("study") and not config.raw.get("run")
+    if is_default and "norm" in used and str(config.raw["norm"]).lower() == "l2":
+        warn_once(L2_WARNING.format(config.raw["eps"]))
 
 
 def study_plan(config: Config) -> Plan:
@@ -85,6 +112,10 @@ def _errors_as_messages() -> Iterator[None]:
     """Print an error that the user can fix as a message, and exit. Bugs keep their traceback."""
     try:
         yield
+        sys.stdout.flush()
+    except BrokenPipeError:  # as in `robustgap status | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes at exit
+        sys.exit(141)
     except (Refusal, *CONFIG_ERRORS) as error:
         print(f"error: {error if isinstance(error, Refusal) else explain(error)}", file=sys.stderr)
         sys.exit(2)
@@ -98,5 +129,5 @@ def _errors_as_messages() -> Iterator[None]:
         )
         sys.exit(1)
     except KeyboardInterrupt:
-        print("Stopped. Run the same command again to resume.", file=sys.stderr)
+        print(interrupts.MESSAGE, file=sys.stderr)
         sys.exit(130)

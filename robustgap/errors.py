@@ -1,11 +1,29 @@
 """The errors that commands print as a message, with no traceback."""
 
+import errno
+import sys
 from collections.abc import Iterable
 from difflib import get_close_matches
+from functools import cache
+
+DISK_FULL = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 
 
 class Refusal(ValueError):
     """Input that cannot be used. The message names the cause and the remedy."""
+
+
+class LaterVersion(Refusal):
+    """A stored file that only a later release can read. Nothing is wrong with the file."""
+
+
+class UnknownColumn(Refusal):
+    """A setting names a column that the table does not have."""
+
+
+@cache
+def warn_once(message: str) -> None:
+    print(f"warning: {message}", file=sys.stderr, flush=True)
 
 
 def suggest(word: str, options: Iterable[str]) -> str:

@@ -69,7 +69,7 @@ def _measure_run(config: Config) -> None:
 
 
 def main() -> None:
-    cli.run("measure", measure, __doc__, KEYS)
+    cli.run("measure", measure, __doc__, KEYS, also=lambda _: grid.RECIPE_KEYS)
 
 
 if __name__ == "__main__":

@@ -29,7 +29,13 @@ def prepare(config: Config) -> None:
 
 
 def main() -> None:
-    cli.run("prepare", prepare, __doc__, ("dataset", "extra_data", "study", "grid", "data_dir"))
+    cli.run(
+        "prepare",
+        prepare,
+        __doc__,
+        ("dataset", "extra_data", "study", "grid", "data_dir"),
+        also=cli.study_keys,
+    )
 
 
 if __name__ == "__main__":

@@ -19,9 +19,9 @@ from robustgap.config.parsing import parse_runtime
 from robustgap.config.schema import Flag, parse
 from robustgap.errors import Refusal
 from robustgap.scheduling import console
-from robustgap.scheduling.run_status import run_status, run_statuses
+from robustgap.scheduling.run_status import run_status, run_statuses, worst_status
 from robustgap.scheduling.slurm.job_queue import Queue, read_queue
-from robustgap.store.run import STATES, Run, RunStatus
+from robustgap.store.run import STATES, RunStatus, stored_runs
 from robustgap.store.studies import require_plan, study_names
 
 Status = tuple[dict[str, Any], list[str]]  # a record for json=true, and lines of text
@@ -40,7 +40,7 @@ def status(config: Config) -> None:
 def _study_status(plan: Plan, out: Path) -> Status:
     queue = read_queue(out)
     statuses = run_statuses(plan.tasks, out, queue)
-    report = console.report_status(plan.name, out, queue)
+    report = console.report_status(plan, out, queue)
     record = {"study": plan.name, "trainings": len(plan.tasks), "models": len(plan.cells)}
     lines = [
         console.headline(plan, statuses),
@@ -66,18 +66,18 @@ def _overall_status(out: Path) -> Status:
             lines.append(f"Study {name}: {error}")
             continue
         in_study = run_statuses(plan.tasks, out, queue)
-        studies[name] = {"counts": console.state_counts(in_study)}
+        report = console.report_status(plan, out, queue)
+        studies[name] = {"counts": console.state_counts(in_study), "report": report}
         lines += [console.headline(plan, in_study), *console.stray_job_lines(plan, queue)]
-        # A run that two studies share is done only if it is done for both.
-        runs |= {s.id: s for s in in_study if s.id not in runs or runs[s.id].state == "done"}
-    unlisted = (f for f in sorted(out.glob("runs/[!.]*")) if f.is_dir() and f.name not in runs)
-    statuses = [*runs.values(), *(run_status(Run(folder), None, queue) for folder in unlisted)]
-    statuses.sort(key=lambda status: STATES.index(status.state))
+        lines += [console.report_line(report)] * (report["state"] == "stale")
+        runs |= {s.id: worst_status([runs.get(s.id, s), s]) for s in in_study}
+    unlisted = (run_status(run, None, queue) for run in stored_runs(out) if run.id not in runs)
+    statuses = sorted([*runs.values(), *unlisted], key=lambda s: list(STATES).index(s.state))
     started = [s for s in statuses if s.state not in ("todo", "queued") or s.epoch]
     lines = [
         *(f"{status.state:<9}{console.status_line(status)}" for status in started),
         *console.failure_lines(statuses),
-        *console.damaged_lines(statuses),
+        *console.blocked_lines(statuses),
         *lines,
         f"Runs under {out}: {console.tally(statuses) if statuses else 'none'}.",
     ]
@@ -95,7 +95,7 @@ def _runs(statuses: Sequence[RunStatus], queue: Queue) -> dict[str, Any]:
 
 
 def main() -> None:
-    cli.run("status", status, __doc__, ("study", "name", "grid", "out", "json"))
+    cli.run("status", status, __doc__, ("study", "name", "grid", "out", "json"), also=cli.plan_keys)
 
 
 if __name__ == "__main__":

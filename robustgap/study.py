@@ -7,11 +7,13 @@ robustgap study study=kim2023 dry_run=true json=true                the same, as
 robustgap study study=kim2023 cluster=slurm cluster.partition=gpu   submit the jobs and exit
 robustgap study study=kim2023 budget.runs=84                        a balanced eighth of the grid
 robustgap study study=kim2023 cancel=true
+robustgap study name=kim2023 'measures=[kim2023,recent]'            more measures of a stored study
 """
 
 import json
 import sys
 from contextlib import redirect_stdout
+from pathlib import Path
 
 from robustgap import cli
 from robustgap.config import Plan, Runtime, cluster, grid
@@ -20,6 +22,7 @@ from robustgap.config.compose import Config
 from robustgap.config.parsing import parse_analysis, parse_runtime
 from robustgap.config.runtime import RUNTIME_KEYS
 from robustgap.config.schema import Flag, parse
+from robustgap.config.stored_plan import changes_to_runs, updated_plan
 from robustgap.errors import Refusal
 from robustgap.formatting import plural
 from robustgap.scheduling import console, local, preflight
@@ -28,7 +31,7 @@ from robustgap.scheduling.dry_run import dry_run
 from robustgap.scheduling.run_status import NO_JOBS, run_statuses
 from robustgap.scheduling.slurm.job_queue import read_queue
 from robustgap.scheduling.slurm.submit import cancel_study, submit_study
-from robustgap.store.studies import save_plan
+from robustgap.store.studies import load_plan, replacement_lines, save_plan
 
 KEYS = (
     *("study", "cluster", "name", "grid", "budget", "dry_run", "json", "cancel", *grid.RECIPE_KEYS),
@@ -48,7 +51,10 @@ def study(config: Config) -> None:
         print(cancel_study(grid.study_name(config), runtime.out))
         return
     site, analysis = cluster.parse_cluster(settings), parse_analysis(settings)
-    plan = plan_study(config)
+    plan = _plan(config, runtime.out)
+    from robustgap.analysis.report_check import check_report  # imports pandas
+
+    check_report(plan, analysis)
     if is_dry:
         with redirect_stdout(sys.stderr):  # a plug-in may print as it is imported
             record, lines = dry_run(plan, runtime, site, analysis)
@@ -67,8 +73,24 @@ def study(config: Config) -> None:
         sys.exit(f"{plural(failures, 'run')} failed. To retry, run the same command again.")
 
 
+def _plan(config: Config, out: Path) -> Plan:
+    """A name alone, without study= or a grid, means the stored study if there is one."""
+    name = grid.study_name(config)
+    is_described = config.choices["study"] or config.overrides_of(["grid"])
+    stored = None if is_described else load_plan(out, name)
+    changes = changes_to_runs(config)
+    if stored and not changes:
+        return updated_plan(stored, config)
+    if stored and len(stored.tasks) > 1:
+        raise Refusal(
+            f"name={name} without study= or a grid means the stored study, so {changes[0]} cannot "
+            "apply. Remove it, or repeat the study's full command with it."
+        )
+    return plan_study(config)
+
+
 def _run_here(plan: Plan, runtime: Runtime, site: cluster.Local) -> int:
-    """Run the study on this machine, and return how many runs failed or are damaged."""
+    """Run the study on this machine, and return how many runs failed or could not start."""
     queue = read_queue(runtime.out, seconds=10)
     if queued := sum(bool(queue.all_live(task.id)) for task in plan.tasks):
         raise Refusal(
@@ -78,12 +100,15 @@ def _run_here(plan: Plan, runtime: Runtime, site: cluster.Local) -> int:
     statuses = run_statuses(plan.tasks, runtime.out, NO_JOBS)
     pending = [task for task, s in zip(plan.tasks, statuses, strict=True) if s.stage]
     preflight.check(pending, runtime)
+    if shortage := preflight.disk_shortage(plan.tasks, statuses, runtime.out):
+        raise Refusal(shortage)
     slots = local.slots(runtime, site) if pending else []
-    damaged = console.damaged_lines(statuses)
+    notes = [*replacement_lines(runtime.out, plan), *console.blocked_lines(statuses)]
     note = "" if pending else " Nothing to train or measure."
-    print(console.headline(plan, statuses) + note, *damaged, sep="\n", flush=True)
+    print(console.headline(plan, statuses) + note, *notes, sep="\n", flush=True)
     save_plan(runtime.out, plan)
-    return local.run_all(plan.in_start_order(pending), slots) + len(damaged)
+    failures = local.run_all(plan.in_start_order(pending), slots)
+    return failures + sum(status.is_blocked for status in statuses)
 
 
 def main() -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 import pandas as pd
 
-from robustgap.errors import Refusal, suggest
+from robustgap.errors import UnknownColumn, suggest
 
 FACTORS = ("model", "method", "steps", "optimizer", "batch_size", "aug", "extra_data", "early_stop")
 BOOKKEEPING = (
@@ -50,7 +50,7 @@ def require(name: str, columns: Iterable[str], role: str) -> str:
         return column
     hint = suggest(name, columns)
     hint = hint if len(hint) < 300 else hint[:300].rpartition(",")[0] + ", ..."
-    raise Refusal(f"The table has no column '{name}' ({role}). {hint}")
+    raise UnknownColumn(f"The table has no column '{name}' ({role}). {hint}")
 
 
 def label(measure: str) -> str:

@@ -1,15 +1,18 @@
 """Reading a manifest of models that were trained elsewhere, and writing their table."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from robustgap.analysis.cells import csv_text
-from robustgap.analysis.columns import ERRORS, UNNAMED, text
+from robustgap.analysis.columns import BOOKKEEPING, ERRORS, UNNAMED, text
 from robustgap.analysis.table_reader import read_table
 from robustgap.config.manifest_rows import NOT_FACTORS, column_key, is_setting
-from robustgap.errors import Refusal
-from robustgap.store.files import write_text
+from robustgap.config.parsing import MEASURE_FILES, built_in_measures
+from robustgap.errors import Refusal, warn_once
+from robustgap.store.files import dated_name, read_json, write_bytes, write_json, write_text
+
+OUR_COLUMNS = ".columns.json"  # tells an outdated column of ours from one of the user's
 
 Row = dict[str, str]
 
@@ -53,5 +56,49 @@ def factor_levels(manifest: Sequence[Row]) -> list[Row]:
 
 
 def write_model_table(path: Path, rows: Sequence[Mapping[str, object]]) -> None:
+    """Write the table, and keep the columns that the user has added to the one before."""
     columns = list(dict.fromkeys(column for row in rows for column in row))
+    record = path.with_name(OUR_COLUMNS)
+    ours = {*columns, *(read_json(record) or {"columns": _usual_columns()}).get("columns", ())}
+    written = {"columns": list(columns)}
+    if path.exists():
+        try:
+            rows, is_whole = _with_added_columns(path, rows, columns, ours)
+        except Refusal:
+            is_whole = False
+        if not is_whole:
+            backup = path.with_name(f"{dated_name('table')}.csv")
+            write_bytes(backup, path.read_bytes())
+            warn_once(f"Some of your additions to {path} have no place now. See {backup.name}.")
     write_text(path, csv_text([columns, *([row.get(name) for name in columns] for row in rows)]))
+    write_json(record, written)
+
+
+def _usual_columns() -> list[str]:
+    """Release 0.1 did not record which columns it wrote."""
+    return [*BOOKKEEPING, *ERRORS, *built_in_measures(*MEASURE_FILES)]
+
+
+def _with_added_columns(
+    path: Path, rows: Sequence[Mapping[str, object]], columns: list[str], ours: set[str]
+) -> tuple[list[dict[str, object]], bool]:
+    """Insert the user's columns into `columns` and the rows. Also say whether every cell fits."""
+    old = read_table(path, as_text=True)
+    added = [name for name in old if name not in ours and not name.startswith(UNNAMED)]
+    for before, name in zip([None, *old], old, strict=False):
+        if name in added:
+            at = len(columns) if before not in columns else columns.index(before) + 1
+            columns.insert(at if before else 0, name)
+    # A row is the same model if it has the same weights, or else the same file name.
+    left = [row for row in old.to_dict("records") if any(row[name] for name in added)]
+    result = [dict(row) for row in rows]
+    for keys in ("checkpoint", "run_id"), ("run_id",), ("checkpoint",):
+        waiting = defaultdict(list)
+        for earlier in left:
+            waiting[tuple(map(earlier.get, keys))].append(earlier)
+        for row in (row for row in result if row.keys().isdisjoint(added)):
+            if matches := waiting[tuple(map(row.get, keys))]:
+                match = matches.pop(0)
+                row |= {name: match[name] for name in added}
+        left = [earlier for matches in waiting.values() for earlier in matches]
+    return result, not left

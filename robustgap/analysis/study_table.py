@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from robustgap.config import ERRORS, Cell, MeasureConfig, Plan, Task, describe
+from robustgap.config.measure_config import RESERVED_COLUMNS
 from robustgap.formatting import join_words
 from robustgap.store import values
-from robustgap.store.run import Run, RunStatus
+from robustgap.store.run import STATES, Run, RunStatus
 from robustgap.store.values import Value, Values
 
 # These measures compute the targets, so they are not ranked themselves.
@@ -116,8 +117,16 @@ def stored_columns(run: Run, checkpoint: str, measuring: MeasureConfig) -> tuple
     measures: Values = {}
     for name in measuring.measures:
         stored = values.load(run.measures(checkpoint), measuring, name)
-        (targets if name in TARGET_MEASURES else measures).update(stored)
+        if name in TARGET_MEASURES:
+            targets |= stored
+        else:
+            measures |= own_columns(name, stored)
     return targets, measures
+
+
+def own_columns(measure: str, stored: Values) -> Values:
+    """Release 0.1 let a plug-in store a column such as `gap`, which must not hide the real one."""
+    return {f"{measure}.{c}" if c in RESERVED_COLUMNS else c: v for c, v in stored.items()}
 
 
 def _part(plan: Plan) -> str:
@@ -139,8 +148,8 @@ def _evidence(flag: str, history: pd.DataFrame) -> str:
 
 
 def _problems(status: RunStatus) -> list[tuple[str, str]]:
-    if status.state in ("damaged", "diverged"):
-        return [(status.state, status.cause or "")]
+    if status.is_blocked or status.state == "diverged":
+        return [(STATES[status.state], status.cause or "")]
     problems = []
     if status.stage:
         missing = f"{status.unmeasured} measures are missing"
@@ -148,7 +157,7 @@ def _problems(status: RunStatus) -> list[tuple[str, str]]:
             missing = f"missing: {status.epoch} of {status.epochs} epochs are trained"
         failed = status.cause and status.state in ("failed", "unknown")
         detail = f"{status.stage}: {status.cause}" if failed else missing
-        problems.append((status.state.replace("todo", "to do"), detail))
+        problems.append((STATES[status.state], detail))
     return problems
 
 

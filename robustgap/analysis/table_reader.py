@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import zipfile
 from collections import Counter
 from itertools import islice
 from pathlib import Path
@@ -12,38 +13,63 @@ from bs4 import UnicodeDammit
 
 from robustgap.analysis import cells
 from robustgap.analysis.columns import UNNAMED, text
+from robustgap.config import limits
 from robustgap.errors import Refusal
 
 Rows = list[tuple[int, list[str]]]  # each with its line number
 _INSTALL_HINT = "Install it with: pip install 'robustgap[tables]'."
+_UNIT = re.compile(
+    r"[\[(].*[\])]|.*%.*|(in )?(m?s|secs?|seconds?|min|minutes?|h|hours?|[kmg]i?b|bytes?|[kmb]|px"
+    r"|pp|pts?|points?|percent|pct|fraction|ratio|nats?|bits?|count|epochs?|steps?|images?"
+    r"|samples?|millions?|a\.?u\.?|unitless|dimensionless)",
+    re.I,
+)
 _SUMMARY = re.compile(
     r"(grand )?(totals?|sum|mean|average|avg|median|std|sd|stdev|min|max|count):?", re.I
 )
 
 
-def read_table(path: str | Path, *, footnotes: bool = True) -> pd.DataFrame:
+def read_table(path: str | Path, *, footnotes: bool = True, as_text: bool = False) -> pd.DataFrame:
     """Read a table with one row per model. Anything ambiguous in the file raises a `Refusal`."""
     path = Path(path).expanduser()
     try:
-        content = path.read_bytes()
+        size = path.stat().st_size
+        content = path.read_bytes() if size <= limits.TABLE_BYTES else b""
     except OSError as error:
         raise Refusal(f"Cannot read {path}: {error.strerror}. Check the table's path.") from None
     try:
+        _check_bytes(size)
         if content.startswith(b"PAR1"):
             table = _parquet(content)
         elif content.startswith(b"PK\x03\x04"):
-            table = _table(_sheet(content), ",", footnotes)
+            table = _table(_sheet(content), ",", footnotes, as_text)
         else:
-            table = _table(*_delimited(_decode(content)), footnotes)
+            _check_row_count(max(map(content.count, (b"\n", b"\r"))) - 1)
+            table = _table(*_delimited(_decode(content)), footnotes, as_text)
     except Refusal as error:
         raise Refusal(f"{path}: {error}") from None
     table.attrs["source"] = str(path.resolve())  # so that a report never overwrites its input
     return table
 
 
+def _check_bytes(size: int) -> None:
+    limits.check(size, limits.TABLE_BYTES, "The table has {} bytes", "Keep fewer rows or columns.")
+
+
+def _check_row_count(count: int) -> None:
+    limits.check(count, limits.TABLE_ROWS, "The table has {} rows", "Keep fewer of them.")
+
+
 def _parquet(content: bytes) -> pd.DataFrame:
     try:
+        from pyarrow.parquet import read_metadata
+
+        metadata = read_metadata(io.BytesIO(content))
+        _check_row_count(metadata.num_rows)
+        _check_bytes(8 * metadata.num_rows * metadata.num_columns)
         table = pd.read_parquet(io.BytesIO(content))
+    except Refusal:
+        raise
     except ImportError:
         raise Refusal(f"Parquet needs pyarrow. {_INSTALL_HINT}") from None
     except (OSError, ValueError):
@@ -62,7 +88,10 @@ def _sheet(content: bytes) -> Rows:
         return {s.title: list(s.values) for s in book.worksheets if s.sheet_state == "visible"}
 
     try:
+        _check_bytes(sum(one.file_size for one in zipfile.ZipFile(io.BytesIO(content)).filelist))
         sheets, formulas = load(True), load(False)
+    except Refusal:
+        raise
     except Exception:  # openpyxl raises all kinds of errors: from zip, XML and missing keys
         raise Refusal("This is not a readable xlsx workbook. Save it as xlsx or CSV.") from None
     tables = [
@@ -114,11 +143,13 @@ def _delimited(content: str) -> tuple[Rows, str]:
     return split(delimiter), delimiter
 
 
-def _table(rows: Rows, delimiter: str, footnotes: bool) -> pd.DataFrame:
+def _table(rows: Rows, delimiter: str, footnotes: bool, as_text: bool) -> pd.DataFrame:
     rows = [(line, row) for line, row in rows if any(row)]
     start = _header_index(rows)
     header = rows[start][1]
     body = [(line, row) for line, row in rows[start + 1 :] if row != header]
+    if body and _is_units(body[0][1], [row for _, row in body[1:200]]):
+        del body[0]
     if footnotes and sum(map(bool, header)) > 2:
         while body and _is_footnote(body[-1][1], len(header)):
             body.pop()
@@ -131,6 +162,8 @@ def _table(rows: Rows, delimiter: str, footnotes: bool) -> pd.DataFrame:
             raise Refusal(f"Two columns are called '{name}'. Rename or remove one.")
         if title or any(column):
             columns[name] = column
+    if as_text:
+        return pd.DataFrame(columns, dtype=object).map(cells.unescape)
     return cells.parse_columns(columns, [line for line, _ in body], delimiter)
 
 
@@ -153,6 +186,18 @@ def _header_index(rows: Rows) -> int:
     if not headers:
         raise Refusal(f"Line {rows[first][0]} holds numbers. Put a row of column names above it.")
     return max(headers, key=lambda index: filled[index])
+
+
+def _is_units(row: list[str], below: list[list[str]]) -> bool:
+    """Whether the row has no number, and has a unit such as `%` above a column of numbers."""
+    if any(map(cells.is_number, row)):
+        return False
+    for index, cell in enumerate(row):
+        column = [other[index] for other in below if index < len(other)]
+        column = [entry for entry in column if not cells.is_missing(entry)]
+        if _UNIT.fullmatch(cell) and column and all(map(cells.is_number, column)):
+            return True
+    return False
 
 
 def _is_footnote(row: list[str], width: int) -> bool:

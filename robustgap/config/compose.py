@@ -1,12 +1,14 @@
 """Composing the configuration. No other module imports Hydra or OmegaConf."""
 
 import argparse
+import math
 import os
 import re
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import hydra
@@ -20,11 +22,12 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 from yaml.constructor import SafeConstructor
 
+from robustgap.config import limits
 from robustgap.config.component import add_import_paths
-from robustgap.config.conf_files import CONF_DIR, known_keys
+from robustgap.config.conf_files import CONF_DIR, known_keys, no_such_key
 from robustgap.config.overrides import CommandLine, Override
 from robustgap.config.schema import Settings
-from robustgap.errors import first_line, suggest
+from robustgap.errors import first_line
 
 CONFIG_ERRORS = HydraException, OmegaConfBaseException, YAMLError
 QUIET = "hydra/job_logging=none", "hydra/hydra_logging=none"
@@ -71,9 +74,11 @@ def run_app(
     argparse.ArgumentParser._check_help = lambda *_: None  # type: ignore[attr-defined]
     # YAML would read `time: 30:00` as the number 1800, which would then be taken as minutes.
     SafeConstructor.add_constructor("tag:yaml.org,2002:int", _integer_or_time)
-    if check and line.is_sweep:
-        for config in _sweep_jobs(verb, line):
-            check(config)
+    if line.is_sweep:
+        jobs = _sweep_jobs(verb, line)  # refuses too many
+        if check:
+            for config in jobs:
+                check(config)
     if line.sweeps_on_slurm:
         print("Submitting the jobs and waiting for them. Their logs are in <out>/sweeps/.")
     sys.argv[1:] = [*line.flags, *map(str, line.overrides), *QUIET]  # argparse needs flags first
@@ -111,7 +116,7 @@ def explain(error: Exception) -> str:
             )
         if key in known_keys():
             return f"'{key}' is a setting of another command. `--help` lists those of this one."
-        return f"There is no setting '{key}'. {suggest(key, known_keys())}"
+        return no_such_key(key)
     # The rest of Hydra's message is its search path and links.
     lines = [line.strip() for line in text.split("\n\n")[0].splitlines() if "http" not in line]
     cause = first_line(error.__cause__ or "")
@@ -130,8 +135,11 @@ def _sweep_jobs(verb: str, line: CommandLine) -> Iterator[Config]:
     with _initialized():
         parser = OverridesParser.create(GlobalHydra.instance().config_loader())
         parsed = parser.parse_overrides([str(o) for o in line.overrides if o.root != "hydra"])
-    for job in BasicSweeper.split_arguments(parsed, None)[0]:
-        yield compose(verb, [*job, search])
+    sweeps = (one.sweep_iterator() for one in parsed if one.is_discrete_sweep())
+    count = math.prod(len(list(islice(sweep, limits.SWEEP_JOBS + 1))) for sweep in sweeps)
+    remedy = "Give fewer values, or use `robustgap study`."
+    limits.check(count, limits.SWEEP_JOBS, "This sweep has at least {} jobs", remedy)
+    return (compose(verb, [*job, search]) for job in BasicSweeper.split_arguments(parsed, None)[0])
 
 
 def _to_config(cfg: DictConfig, hydra_cfg: Any, verb: str) -> Config:

@@ -8,6 +8,8 @@ from typing import Any
 
 import yaml
 
+from robustgap.errors import suggest
+
 PACKAGE_DIR = Path(__file__).resolve().parent.parent
 CONF_DIR = PACKAGE_DIR / "conf" if (PACKAGE_DIR / "conf").is_dir() else PACKAGE_DIR.parent / "conf"
 
@@ -33,6 +35,21 @@ def known_keys() -> frozenset[str]:
     """The groups and top-level keys of all commands."""
     files = (yaml.safe_load(file.read_text()) for file in CONF_DIR.glob("*.yaml"))
     return groups().union(*files) - {"defaults"}
+
+
+def no_such_key(key: str) -> str:
+    """The message for an unknown top-level key. It may be a setting of a group."""
+    files = [*sorted(CONF_DIR.glob("*.yaml")), *sorted(CONF_DIR.glob("*/*.yaml"))]
+    found = {}
+    for file in (file for file in files if file.parent.name not in ("study", "dataset", "hydra")):
+        content = yaml.safe_load(file.read_text()) or {}
+        nodes = content if file.parent == CONF_DIR else {file.parent.name: content}
+        found |= {
+            f"{g}.{key}": 1 for g, node in nodes.items() if type(node) is dict and key in node
+        }
+    hint = f"Did you mean {' or '.join(found)}?"
+    hint = hint if found else suggest(key.partition(".")[0], known_keys())
+    return f"There is no setting '{key}'. {hint}"
 
 
 def documented_defaults(verb: str) -> dict[str, str]:

@@ -1,9 +1,12 @@
 """A grid's factors. A level has a name, and the settings that it stands for."""
 
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from robustgap.config import limits
 from robustgap.config.compose import Config
+from robustgap.config.measure_config import RESULT_COLUMNS
 from robustgap.config.overrides import FLAT, SWITCH
 from robustgap.config.schema import Settings, parse_fraction
 from robustgap.errors import Refusal, suggest
@@ -16,12 +19,6 @@ RECIPE_KEYS = (
     *GROUPS,
     *("batch_size", "eps", "norm", "steps", "step_size", "epochs", "lr", "milestones"),
     *("lr_decay", "label_smoothing", "seed", "precision", "select_on", "keep_epochs"),
-)
-# The other columns of a study's table. A factor with such a name would be overwritten.
-RESERVED = (
-    *("run_id", "checkpoint", "seed", "attack", "selected_on", "epoch", "test_size", "flags"),
-    *("train_error", "test_error", "train_robust_error", "test_robust_error", "test_robust_acc"),
-    *("gap", "clean_gap", "robust_acc_lost", "role", "parent"),
 )
 
 
@@ -49,6 +46,10 @@ def read_factors(config: Config) -> dict[str, list[Level]]:
             raise Refusal(f"grid.{factor} is not a factor. {suggest(factor, RECIPE_KEYS)}")
         if factors.get(factor) == []:
             raise Refusal(f"grid.{factor} has no levels. Give some, or grid.{factor}=null.")
+    size = math.prod(map(len, factors.values()))
+    limits.check(size, limits.GRID_CELLS, "The grid has {} cells", "Give it fewer levels.")
+    for factor in factors.keys() & (config.raw.get("measures") or {}).keys():
+        raise Refusal(f"'{factor}' names both a factor and a measure. Rename the measure.")
     owners: dict[str, str] = {}
     for factor, levels in factors.items():
         for key in {key for level in levels for key in level.settings}:
@@ -98,7 +99,7 @@ def _plain_levels(factor: str, values: list[Any], config: Config) -> list[Level]
 
 
 def _named_levels(factor: str, node: Settings, measures: Settings) -> list[Level]:
-    if factor in (*RESERVED, *measures) or not factor.isidentifier():
+    if factor in (*RESULT_COLUMNS, *measures) or not factor.isidentifier():
         raise Refusal(f"A factor cannot be called '{factor}'. Give grid.{factor} another name.")
     levels = []
     for name, settings in node.items():

@@ -11,17 +11,18 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
-from robustgap.config import Cell, Labels, MeasureConfig, Plan, Recipe, Task
+from robustgap.config import Cell, Labels, MeasureConfig, Plan, Recipe, Task, limits
 from robustgap.config.analysis import ColumnNames
 from robustgap.config.component import STEP_DECAY
 from robustgap.config.compose import Config, compose, resolve
 from robustgap.config.conf_files import read_conf, reads_path
 from robustgap.config.factors import GROUPS, RECIPE_KEYS, Level, read_factors, setting_key
 from robustgap.config.induced_plan import add_induced_runs
+from robustgap.config.labels import option_labels
 from robustgap.config.parsing import parse_checkpoint, parse_measure_config
 from robustgap.config.recipe_parsing import applies, parse_recipe
 from robustgap.config.schema import Settings, parse
-from robustgap.errors import Refusal
+from robustgap.errors import Refusal, warn_once
 
 # A run's labels leave these groups out while they are at their defaults.
 OPTIONAL = {"schedule": "step", "averaging": "none", "regularizer": "none"}
@@ -36,7 +37,7 @@ def single_task(config: Config) -> Task:
     _check_used(config, [recipe])
     return Task(
         recipe,
-        _labels(config.choices, recipe),
+        _labels(option_labels(config.choices, settings), recipe),
         (parse_checkpoint(settings, recipe),),
         parse_measure_config(settings, recipe.selection.attack),
     )
@@ -50,6 +51,7 @@ def study_name(config: Config) -> str:
 
 
 def folder_name(name: Any) -> str:
+    limits.check(len(str(name).encode()), limits.NAME_BYTES, "The name has {} bytes", "Shorten it.")
     if not re.fullmatch(r"\w[\w .+-]*", str(name)):
         raise Refusal(f"name={name} cannot name a folder. Use letters, digits, '-' and '_'.")
     return str(name)
@@ -60,13 +62,15 @@ def expand(config: Config) -> Plan:
     factors = tuple(factor for factor in grid if factor != "seed")
     # The analysis pools several eps only if eps is a factor.
     sets_eps = any("eps" in level.settings for key in grid.keys() - {"eps"} for level in grid[key])
+    varied = {key for levels in grid.values() for level in levels for key in level.settings}
     tasks: dict[str, Task] = {}
     cells: dict[tuple[str, str], Cell] = {}
     measurings: dict[str, MeasureConfig] = {}
     for levels, choices, settings in _combinations(config, grid):
         recipe = parse_recipe(settings)
         checkpoint = parse_checkpoint(settings, recipe)
-        shown = {factor: levels[factor] for factor in factors}
+        choices = option_labels(choices, settings, varied)
+        shown = {f: choices[f] if _is_option(f, grid) else levels[f] for f in factors}
         if sets_eps:
             shown["eps"] = recipe.selection.attack.eps
         if recipe.id not in tasks:
@@ -88,11 +92,16 @@ def expand(config: Config) -> Plan:
             tasks[recipe.id] = replace(task, checkpoints=(*task.checkpoints, checkpoint))
     settings = config.settings
     _check_used(config, [task.recipe for task in tasks.values()])
-    _check_trajectories(config, list(tasks.values()))
+    check_trajectories(config, list(tasks.values()))
     paper_grid = bool(settings["paper_grid"]) and not _differs_from_paper(config, grid)
     factors += ("eps",) * sets_eps
     plan = Plan(name, factors, tuple(tasks.values()), tuple(cells.values()), paper_grid)
     return plan if settings["induced"] is None else add_induced_runs(plan, config)
+
+
+def _is_option(factor: str, grid: dict[str, list[Level]]) -> bool:
+    """Whether the factor's levels are the options of the group of that name."""
+    return factor in GROUPS and all(one.settings == {factor: one.name} for one in grid[factor])
 
 
 def _differs_from_paper(config: Config, grid: dict[str, list[Level]]) -> bool:
@@ -128,6 +137,9 @@ def _check_used(config: Config, recipes: list[Recipe]) -> None:
     for key in filter(config.given, ("milestones", "lr_decay")):
         if all(recipe.schedule and recipe.schedule.target != STEP_DECAY for recipe in recipes):
             raise Refusal(f"{key} is a setting of schedule=step only. Remove it.")
+    for key in filter(config.given, ("steps", "step_size")):
+        if not any(recipe.attack for recipe in recipes):
+            warn_once(f"{key}= is ignored, because this method trains without an attack.")
     if config.given("extra_data.share") and not any(recipe.extra_data for recipe in recipes):
         raise Refusal("extra_data.share is given, but no extra data is chosen. Add extra_data=.")
     if settings["extra_data"]["path"] and not any(recipe.extra_data for recipe in recipes):
@@ -140,7 +152,7 @@ def _check_used(config: Config, recipes: list[Recipe]) -> None:
         )
 
 
-def _check_trajectories(config: Config, tasks: list[Task]) -> None:
+def check_trajectories(config: Config, tasks: list[Task]) -> None:
     measuring, is_listed = tasks[0].measuring, config.given("trajectory_measures")
     if measuring.trajectory is None:
         if is_listed:

@@ -1,5 +1,6 @@
 """Which measures to compute, and on which examples."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Annotated, Literal
@@ -8,10 +9,29 @@ from robustgap.config.component import Component
 from robustgap.config.identity import fingerprint
 from robustgap.config.recipe import Attack
 from robustgap.config.schema import ANY_CASE, NonNegativeInt, PositiveInt
+from robustgap.errors import Refusal
 
 APGD_STEPS = 100  # as in AutoAttack
 GapAttack = Annotated[Literal["pgd", "apgd"], ANY_CASE]
 ERRORS = "errors"  # the measure that gives the errors and the gap. It is always computed.
+# The columns of a study's table that are neither factors nor measures.
+RESULT_COLUMNS = (
+    *("run_id", "checkpoint", "seed", "attack", "selected_on", "epoch", "test_size", "flags"),
+    *("train_error", "test_error", "train_robust_error", "test_robust_error", "test_robust_acc"),
+    *("gap", "clean_gap", "robust_acc_lost", "role", "parent"),
+)
+RESERVED_COLUMNS = frozenset(
+    [*RESULT_COLUMNS, "dataset", "eps", "model", "method", "steps", "optimizer", "batch_size"]
+    + ["aug", "extra_data", "early_stop", "state"]
+)
+
+
+def check_column(column: str, measure: str, others: Collection[str] = ()) -> None:
+    if column in RESERVED_COLUMNS or column in others:
+        raise Refusal(
+            f"The measure {measure} gives a column called '{column}', which the table already "
+            "has. Give it another name."
+        )
 
 
 @dataclass(frozen=True)
@@ -44,11 +64,7 @@ class MeasureConfig:
     @property
     def gap_attack(self) -> str:
         """The attack behind the errors and the gap, in words."""
-        if ERRORS not in self.measures or self.measures[ERRORS].params.get("attack") != "apgd":
-            return str(self.attack)
-        # APGD chooses its own step sizes.
-        budget = Attack.of(self.attack.eps, APGD_STEPS, norm=self.attack.norm)
-        return f"A{replace(budget, restarts=self.attack.restarts)}"
+        return describe_gap_attack(self.measures.get(ERRORS), self.attack)
 
     def key(self, name: str) -> str:
         """The hash of all settings that decide one measure's value, for given weights and data."""
@@ -63,3 +79,11 @@ class MeasureConfig:
             )
             for name, measure in self.measures.items()
         }
+
+
+def describe_gap_attack(errors: Component | None, attack: Attack) -> str:
+    if errors is None or errors.params.get("attack") != "apgd":
+        return str(attack)
+    # APGD chooses its own step sizes.
+    budget = Attack.of(attack.eps, APGD_STEPS, norm=attack.norm)
+    return f"A{replace(budget, restarts=attack.restarts)}"

@@ -1,11 +1,14 @@
 """The command line. No other module looks inside an argument's text."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from pathlib import Path
 
-from robustgap.config.conf_files import group_options, groups, known_keys
+from robustgap.config import limits
+from robustgap.config.conf_files import group_options, groups, known_keys, no_such_key
 from robustgap.errors import Refusal, suggest
 
 # These take text that Hydra could not parse (spaces, accents, `<=`) or would read as a number.
@@ -14,12 +17,14 @@ TEXT_KEYS = {
     *("manifest", "entry", "init_entry"),
     *("name", "run", "target", "where"),
 }
-TEXT_LISTS = {"factors", "columns"}
+TEXT_LISTS = {"factors", "columns", "weights"}
 SWITCH = {"true": "on", "yes": "on", "1": "on", "false": "off", "no": "off", "0": "off"}
 # Hydra warns about a file that has its plug-in's name, so our file is named differently.
 HYDRA_LAUNCHER, OUR_LAUNCHER = "hydra/launcher=submitit_slurm", "hydra/launcher=slurm"
 # OmegaConf cannot hold both grid.method and grid.method.beta, so the second becomes a flat key.
 FLAT = "__"
+_NUMBER = r"(-?\d*\.?\d+)"
+RANGE = re.compile(rf"\[?range\((?:{_NUMBER},)?{_NUMBER}(?:,{_NUMBER})?\)\]?")
 ASSIGNMENT = re.compile(r"(?P<prefix>\+{0,2})(?P<key>[\w.]+)=(?P<value>.*)", re.DOTALL)
 
 
@@ -70,7 +75,7 @@ def parse_command_line(args: Sequence[str]) -> CommandLine:
             prefix, key, value = match.groups()
             key = "columns" if key == "measures" and "table" in keys else key
             if prefix and arg.root not in known_keys():
-                raise Refusal(f"There is no setting '{key}'. {suggest(arg.root, known_keys())}")
+                raise Refusal(no_such_key(key))
             overrides.append(_rewrite(prefix, key, value, folders, is_sweep))
         else:
             overrides.append(arg)
@@ -94,6 +99,8 @@ def _config_dirs(args: Sequence[str]) -> list[Path]:
 
 def _rewrite(prefix: str, key: str, value: str, folders: list[Path], is_sweep: bool) -> str:
     group = key.removeprefix("grid.")
+    if key != group and (match := RANGE.fullmatch(value.replace(" ", ""))):
+        value = _levels_of_range(key, *match.groups())
     if key.startswith("roles."):
         prefix, value = "++", _quoted(value)
     elif key in TEXT_KEYS and value != "null":
@@ -113,6 +120,16 @@ def _rewrite(prefix: str, key: str, value: str, folders: list[Path], is_sweep: b
         if "." in group or (group not in known_keys() and value.startswith("[")):
             key = f"grid.{group.replace('.', FLAT)}{FLAT}"
     return f"{prefix}{key}={value}"
+
+
+def _levels_of_range(key: str, start: str | None, stop: str, step: str | None) -> str:
+    """Hydra knows range(...) only in a sweep."""
+    first, last, size = Decimal(start or 0), Decimal(stop), Decimal(step or 1)
+    if not size:
+        raise Refusal(f"{key} has a range with a step of 0. Give another step.")
+    count = math.ceil((last - first) / size)
+    limits.check(count, limits.SWEEP_JOBS, f"{key} has {{}} levels", "Give a shorter range.")
+    return f"[{','.join(str(first + index * size) for index in range(count))}]"
 
 
 def _option(group: str, word: str, folders: list[Path]) -> str:

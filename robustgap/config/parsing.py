@@ -6,21 +6,27 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from robustgap.config import Attack, Component, Dataset, ExtraData, Recipe, Runtime, schema
+from robustgap.config import Attack, Component, Dataset, ExtraData, Recipe, Runtime, limits, schema
 from robustgap.config.analysis import ANALYSIS_KEYS, AnalysisSettings, ColumnNames
 from robustgap.config.component import TIMM
 from robustgap.config.conf_files import group_options, read_conf
 from robustgap.config.identity import content_digest
-from robustgap.config.measure_config import ERRORS, GapAttack, MeasureConfig, Sampling
+from robustgap.config.measure_config import ERRORS, GapAttack, MeasureConfig, Sampling, check_column
 from robustgap.config.recipe import USER_FILES
 from robustgap.config.schema import ANY_CASE, Flag, PositiveInt, Settings, check_group, parse
-from robustgap.errors import Refusal, suggest
+from robustgap.errors import Refusal, suggest, warn_once
 
 MEASURE_FILES = ("errors", "kim2023", "dispersion", "recent", "autoattack")
 PROBE_KEYS = (*schema.field_names(Sampling), "eps", "steps", "step_size", "restarts", "attack")
 # The variants of the built-in models, with their defaults.
 VARIANTS = {"raw_shortcut": False, "final_bn": True, "activation": "relu"}
 COUNTS = ("draws", "steps", "points", "batch_size")  # the measures' settings that are integers
+L2_WARNING = (
+    "norm=l2 has eps={}, the default for norm=linf. As an L2 radius that is a very weak attack. "
+    "The usual one for CIFAR-10 is eps=0.5."
+)
+# Roughly, a built-in model has this many weights times its depth and its width squared.
+WEIGHTS_PER_UNIT = {"resnet": 150, "preact_resnet": 150, "wide_resnet": 13_000, "tiny_vit": 12}
 
 Norm = Annotated[Literal["linf", "l2"], ANY_CASE]
 Activation = Annotated[Literal["relu", "silu", "gelu"], ANY_CASE]
@@ -46,6 +52,8 @@ def parse_attack(node: Settings, prefix: str = "") -> Attack:
                 f"{prefix}{key}={size:g} covers the full range of a pixel, because images are in "
                 f"[0, 1]. Did you mean {prefix}{key}={size:g}/255?"
             )
+    if norm == "l2" and math.isclose(eps, 8 / 255):
+        warn_once(L2_WARNING.format("8/255"))
     attack = Attack.of(eps, parse(PositiveInt, node["steps"], f"{prefix}steps"), step_size, norm)
     restarts = parse(PositiveInt, node.get("restarts", 1), f"{prefix}restarts")
     return replace(attack, restarts=restarts if restarts > 1 else None)
@@ -86,8 +94,17 @@ def parse_model(settings: Settings) -> Component:
     params = check_params(replace(model, params=given), "model", types)
     if (width := params.get("width", 32)) % params.get("heads", 1):
         raise Refusal(f"model.width={width} must be a multiple of model.heads={params['heads']}.")
+    size = rough_weights(replace(model, params=params))
+    remedy = "Lower model.width or model.depth."
+    limits.check(size, limits.WEIGHTS, "This model would have about {} weights", remedy)
     # A variant's default is left out, so that stating it changes no id.
     return replace(model, params={k: v for k, v in params.items() if v != VARIANTS.get(k)})
+
+
+def rough_weights(model: Component) -> int:
+    """The size of a built-in model to within a factor of about ten, without building it."""
+    per_unit = WEIGHTS_PER_UNIT.get(model.target.rpartition(".")[2], 100)
+    return per_unit * model.params.get("depth", 4) * model.params.get("width", 16) ** 2
 
 
 def parse_dataset(settings: Settings) -> Dataset:
@@ -128,6 +145,7 @@ def parse_measure_config(settings: Settings, trained_with: Attack) -> MeasureCon
     for name in listed:
         if not re.fullmatch(r"\w[^/\\\0]{0,100}", str(name)):
             raise Refusal(f"A measure cannot be named '{name}'. Use a valid file name.")
+        check_column(name, name)
     eps = trained_with.eps if node["eps"] is None else node["eps"]
     measures = {name: _parse_measure(f"measures.{name}", m) for name, m in listed.items() if m}
     return MeasureConfig(

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from robustgap.config import Attack, Component, Recipe, parsing, schema
+from robustgap.config import Attack, Component, Recipe, limits, parsing, schema
 from robustgap.config.component import STEP_DECAY
 from robustgap.config.parsing import check_params, parse_component
 from robustgap.config.recipe import AugmentationConfig, Averaging, OptimizerConfig, Selection
@@ -34,6 +34,7 @@ def parse_recipe(settings: Settings) -> Recipe:
     attack = parsing.parse_attack(settings)
     batch_size = check_group("batch_size", settings.get("batch_size"), ["size"])["size"]
     epochs = parse(PositiveInt, settings["epochs"], "epochs")
+    limits.check(epochs, limits.EPOCHS, "A run would have {} epochs", "Lower epochs=.")
     averaging = (
         schema.parse_group(Averaging, settings, "averaging") if settings["averaging"] else None
     )

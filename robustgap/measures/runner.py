@@ -7,7 +7,7 @@ import inspect
 import logging
 import math
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from numbers import Real
@@ -16,6 +16,7 @@ from pathlib import Path
 from torch import Tensor
 
 from robustgap.config import ERRORS, Component, MeasureConfig
+from robustgap.config.measure_config import check_column
 from robustgap.errors import Refusal, one_line
 from robustgap.measures.numerics import ZERO_SHARE, Undefined, mean
 from robustgap.measures.probe import Probe
@@ -67,7 +68,8 @@ def run_measures(
         for name in config.measures
     }
     missing = {name: measure for name, measure in config.measures.items() if not results[name]}
-    for name, result in compute(make_probe(), missing) if missing else ():
+    columns = Measurements(results, 0).values
+    for name, result in compute(make_probe(), missing, columns) if missing else ():
         results[name] = result
         if folders and isinstance(result, dict):
             stored.save(folders[name], config, name, result)
@@ -75,13 +77,16 @@ def run_measures(
 
 
 def compute(
-    probe: Probe, measures: Mapping[str, Component]
+    probe: Probe, measures: Mapping[str, Component], stored_columns: Iterable[str] = ()
 ) -> Iterator[tuple[str, Values | Exception]]:
     """Compute the measures one by one. Yield each name with its columns or its exception."""
-    warned = False
+    warned, taken = False, {*measures, *stored_columns}
     for name, measure in measures.items():
         try:
             values = _compute_one(probe, name, measure)
+            for column in values if not measure.built_in else ():
+                check_column(column, name, taken - {name})
+            taken |= values.keys()
         except Exception as error:
             # After an out-of-memory error, the traceback would keep the activations in memory.
             traceback.clear_frames(error.__traceback__)

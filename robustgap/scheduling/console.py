@@ -4,14 +4,14 @@ import math
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from robustgap.config import Plan, Task, describe
-from robustgap.formatting import plural
+from robustgap.formatting import join_words, plural
 from robustgap.scheduling.run_status import job_failure
 from robustgap.scheduling.slurm.job_queue import Queue
 from robustgap.store import values
@@ -97,7 +97,7 @@ def state_counts(statuses: Sequence[RunStatus]) -> dict[str, int]:
 
 def tally(statuses: Sequence[RunStatus]) -> str:
     shown = {state: n for state, n in state_counts(statuses).items() if n or state == "done"}
-    return ", ".join(f"{n:,} {state.replace('todo', 'to do')}" for state, n in shown.items())
+    return ", ".join(f"{n:,} {STATES[state]}" for state, n in shown.items())
 
 
 def headline(plan: Plan, statuses: Sequence[RunStatus]) -> str:
@@ -115,6 +115,8 @@ def status_line(status: RunStatus) -> str:
     where = "measuring" if status.stage == "measure" else ""
     if status.stage == "train" or status.state == "diverged":
         where = f"epoch {status.epoch}/{status.epochs or '?'}"
+    elif status.pruned:
+        where = f"{where} no weights of {join_words(status.pruned, 4)}".strip()
     job = f"job {status.job}" if status.job else ""
     return "  ".join(filter(None, [status.id, describe(status.labels), where, job]))
 
@@ -127,7 +129,7 @@ def detail_lines(statuses: Sequence[RunStatus], queue: Queue) -> Iterator[str]:
     for (stage, cause), n in queued.items():
         yield f"Queued to {stage}: {n:,}" + (f" ({REASONS.get(cause, cause)})" if cause else "")
     yield from failure_lines(statuses)
-    yield from damaged_lines(statuses)
+    yield from blocked_lines(statuses)
     if unknown := state_counts(statuses)["unknown"]:
         yield f"Unknown: {unknown:,}, because SLURM cannot be reached: {queue.error}."
 
@@ -145,8 +147,14 @@ def failure_lines(statuses: Sequence[RunStatus]) -> Iterator[str]:
             yield f"  and {len(group) - RUNS_SHOWN:,} more (json=true lists them all)"
 
 
-def damaged_lines(statuses: Sequence[RunStatus]) -> list[str]:
-    return [f"Run {s.id} is left out: {s.cause}" for s in statuses if s.state == "damaged"]
+def blocked_lines(statuses: Sequence[RunStatus]) -> list[str]:
+    """The runs on which no job can work. Pruned runs come in hundreds, so few are named."""
+    pruned = [s for s in statuses if s.is_blocked and not s.is_unreadable]
+    lines = [f"Run {s.id} is left out: {s.cause}" for s in statuses if s.is_unreadable]
+    lines += [f"Run {s.id} cannot be measured. {s.cause}" for s in pruned[:1]]
+    if others := [status.id for status in pruned[1:]]:
+        lines.append(f"The same holds for {join_words(others, RUNS_SHOWN)}.")
+    return lines
 
 
 def stray_jobs(plan: Plan, queue: Queue) -> list[str]:
@@ -167,9 +175,9 @@ def stray_job_lines(plan: Plan, queue: Queue) -> Iterator[str]:
         )
 
 
-def report_status(name: str, out: Path, queue: Queue) -> dict[str, Any]:
+def report_status(plan: Plan, out: Path, queue: Queue) -> dict[str, Any]:
     """The report's path and state, with the id and the log of the study's last report job."""
-    page = out / "reports" / name / "index.html"
+    name, page = plan.name, out / "reports" / plan.name / "index.html"
     path, state = (str(page), "written") if page.exists() else (None, "todo")
     report = {"path": path, "state": state, "job": None, "log": None}
     jobs = [job for job in queue.of_study(name) if job.array.stage == "report"]
@@ -185,14 +193,29 @@ def report_status(name: str, out: Path, queue: Queue) -> dict[str, Any]:
                 report["state"] = "failed"
             elif page.exists():
                 report["state"] = "stale"
+    if report["state"] == "written":
+        written = page.stat().st_mtime
+        if any(time > written for task in plan.tasks for time in _result_times(task, out)):
+            report["state"] = "stale"
     return report
+
+
+def _result_times(task: Task, out: Path) -> Iterator[float]:
+    run = Run.at(out, task.id)
+    paths = [run.folder / "result.json", run.folder / "history.csv"]
+    for checkpoint, measuring in task.measurings.items():
+        folder = run.measures(checkpoint)
+        paths += (values.file_of(folder, measuring, name) for name in measuring.measures)
+    for path in paths:
+        with suppress(OSError):
+            yield path.stat().st_mtime
 
 
 def report_line(report: dict[str, Any]) -> str:
     return "Report: " + {
         "written": "{path}",
         "todo": "not written yet",
-        "stale": "{path} is older than the last submission",
+        "stale": "{path} is out of date. `robustgap analyze` writes it again.",
         "queued": "job {job} will write it",
         "unknown": "unknown, because the state of job {job} cannot be read",
         "failed": "job {job} failed; its log is {log}",

@@ -63,7 +63,7 @@ def estimate(
     for task, status in zip(plan.tasks, statuses, strict=True) if statuses else ():
         if status.stage:
             pending.append((task, status.epoch or 0))
-        if status.stage != "train" and status.state not in ("damaged", "diverged"):
+        if status.is_trained:
             result = Run.at(runtime.out, task.id).result()
             finished += [(task.recipe, result.seconds)] if result else []
     torch_version = version("torch")

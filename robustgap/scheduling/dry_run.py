@@ -15,7 +15,7 @@ from robustgap.scheduling.slurm import commands
 from robustgap.scheduling.slurm.job_arrays import Arrays, plan_arrays
 from robustgap.scheduling.slurm.job_queue import read_queue
 from robustgap.scheduling.slurm.submit import array_record, sbatch_script
-from robustgap.store.studies import study_folder
+from robustgap.store.studies import replacement_lines, study_folder
 
 SLURM_TIMEOUT = 3  # seconds; short, because a dry run is also useful without a cluster
 FACTORS_SHOWN = 3
@@ -61,6 +61,7 @@ def dry_run(
         flops.count_model_size(task.recipe)
     estimate = cost.estimate(plan, statuses, runtime, site)
     missing = preflight.missing_data_of(pending, runtime)
+    shortage = preflight.disk_shortage(plan.tasks, statuses, runtime.out)
     ids = set(order)
     unmeasured = sum(cell.run_id in ids for cell in plan.cells)
     disk = {task.id: flops.disk_bytes(task.recipe) for task in plan.tasks}
@@ -78,6 +79,7 @@ def dry_run(
         "basis": dict(Counter(run.basis for run in estimate.runs.values())),
         "disk_gb": sum(size or 0 for size in disk.values()) / 1e9,
         "disk_left_gb": sum(disk[run_id] or 0 for run_id in untrained) / 1e9,
+        "disk_is_short": shortage is not None,
         "resume_writes_gb": sum(_writes(t, untrained, runtime) for t in pending) / 1e9,
         "memory_gb": _memory(pending, estimate),
         "missing_data": missing,
@@ -85,10 +87,12 @@ def dry_run(
     }
     lines = [
         console.headline(plan, statuses),
-        *console.damaged_lines(statuses),
+        *replacement_lines(runtime.out, plan, "would replace"),
+        *console.blocked_lines(statuses),
         f"Left: {plural(len(untrained), 'training')}, "
         f"and the measures of {plural(unmeasured, 'model')}.",
         *_disk_lines(record, list(disk.values()).count(None), runtime),
+        *filter(None, [shortage]),
     ]
     if pending:
         recipes = [task.recipe for task in pending if task.id in untrained]

@@ -142,6 +142,11 @@ class Pool:
             time.sleep(1)
             kind, code = "died" if worker.ready else "refused", worker.process.exitcode
             content = f"Its worker died with exit code {code}, perhaps killed for lack of memory."
+        if kind == "full":  # every other run would fail in the same way
+            raise Refusal(
+                f"{content}. The disk is full, so all runs were stopped, and everything stored "
+                "earlier is intact. Free some space, and run the same command again."
+            )
         if kind == "ready":
             worker.ready = True
         elif kind in ("done", "failed"):

@@ -1,12 +1,18 @@
-"""Checks for missing data and code before any work starts. Few of them need torch."""
+"""Checks for missing data, code and disk space before any work starts. Few of them need torch."""
 
+import shutil
 from collections.abc import Sequence
 from importlib.util import find_spec
+from pathlib import Path
 
 from robustgap.config import Runtime, Task
 from robustgap.config.component import TIMM, add_import_paths
+from robustgap.config.parsing import rough_weights
 from robustgap.data.load import missing_data
 from robustgap.errors import Refusal
+from robustgap.formatting import format_bytes
+from robustgap.scheduling import flops
+from robustgap.store.run import Run, RunStatus, checkpoints_of
 
 
 def check(tasks: Sequence[Task], runtime: Runtime) -> None:
@@ -41,6 +47,27 @@ def check_code(tasks: Sequence[Task], runtime: Runtime) -> None:
             from robustgap.training.parts import load_method
 
             load_method(recipe)  # refuses a method that would ignore the smoothing
+
+
+def disk_shortage(tasks: Sequence[Task], statuses: Sequence[RunStatus], out: Path) -> str | None:
+    """A message, if the weights that are still to come do not fit under `out`."""
+    free = shutil.disk_usage(next(f for f in (out, *out.parents) if f.exists())).free
+    left = [task.recipe for task, s in zip(tasks, statuses, strict=True) if s.stage == "train"]
+    needed = 0.0
+    for recipe in left:
+        files, model = 1 + len(checkpoints_of(recipe)), recipe.model
+        # Counting a model's weights imports torch, which a small study can do without.
+        if model.is_own_architecture and 40 * rough_weights(model) * files * len(left) > free:
+            flops.count_model_size(recipe)
+        written = len(Run.at(out, recipe.id).stored_weights())
+        needed += (flops.disk_bytes(recipe) or 0) * max(0, 1 - written / files)
+    if needed <= free:
+        return None
+    return (
+        f"The trainings left need about {format_bytes(needed)} of disk, and {out} has "
+        f"{format_bytes(free)} free. Give another out=, free space with `robustgap prune`, or run "
+        "a part of the study with budget.runs=."
+    )
 
 
 def missing_data_of(tasks: Sequence[Task], runtime: Runtime) -> list[str]:

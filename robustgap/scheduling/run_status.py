@@ -7,10 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from robustgap.config import Task
-from robustgap.errors import Refusal
+from robustgap.errors import LaterVersion, Refusal
+from robustgap.formatting import plural
 from robustgap.scheduling.slurm.job_queue import Job, Queue, read_queue
 from robustgap.store import values
-from robustgap.store.run import Run, RunStatus
+from robustgap.store.run import Run, RunStatus, checkpoints_of, weights_are_gone
 
 NO_JOBS = Queue([])
 # SLURM soon forgets how a job ended, but its messages stay in the job's log.
@@ -31,23 +32,37 @@ def run_status(run: Run, task: Task | None, queue: Queue = NO_JOBS) -> RunStatus
         if task:
             recipe, labels = task.recipe, task.labels
         status = replace(status, labels=labels, epochs=recipe.epochs if recipe else None)
-        result, history = run.result(), run.history()
-        if result is None:
+        result = run.result()
+        history = run.checked_history(result)
+        if result or history:
+            run.started()  # refuses a run that has lost its run.json
+        if result is None or recipe is None:
             return _unfinished(replace(status, stage="train", epoch=len(history)), run, queue)
-        run.started()  # refuses a run that has lost its run.json
         status = replace(status, epoch=result.epochs, flags=result.flags)
         if result.status == "diverged":
             return replace(status, state="diverged", cause=result.divergence)
-        if task:
-            status = replace(status, unmeasured=_count_unmeasured(run, task))
-            pending = bool(status.unmeasured)
-        else:
-            pending = bool(run.failure() or run.busy() or queue.live(run.id, "measure"))
-        if pending:
-            return _unfinished(replace(status, stage="measure"), run, queue)
-        return replace(status, state="done")
+        stored = run.stored_weights()
+        pruned = tuple(name for name in ("init", *checkpoints_of(recipe)) if name not in stored)
+        return _trained(replace(status, pruned=pruned), run, task, queue)
     except (Refusal, OSError) as error:
-        return RunStatus(run.id, status.labels, "damaged", epochs=status.epochs, cause=str(error))
+        state = "newer" if isinstance(error, LaterVersion) else "damaged"
+        return RunStatus(run.id, status.labels, state, epochs=status.epochs, cause=str(error))
+
+
+def _trained(status: RunStatus, run: Run, task: Task | None, queue: Queue) -> RunStatus:
+    unmeasured = _count_unmeasured(run, task)
+    status = replace(status, unmeasured=sum(unmeasured.values()))
+    # Every measure loads the initial weights too.
+    pending = "init" not in status.pruned and bool(unmeasured.keys() - set(status.pruned))
+    if task is None:
+        pending = bool(run.failure() or run.busy() or queue.live(run.id, "measure"))
+    if pending:
+        return _unfinished(replace(status, stage="measure"), run, queue)
+    if unmeasured:
+        gone = [name for name in status.pruned if name in ("init", *unmeasured)]
+        cause = f"It lacks {plural(status.unmeasured, 'measure')}. "
+        return replace(status, state="pruned", cause=cause + weights_are_gone(run.folder, gone))
+    return replace(status, state="pruned" if status.pruned else "done")
 
 
 def run_statuses(tasks: Sequence[Task], out: Path, queue: Queue | None = None) -> list[RunStatus]:
@@ -56,23 +71,33 @@ def run_statuses(tasks: Sequence[Task], out: Path, queue: Queue | None = None) -
     return [run_status(Run.at(out, task.id), task, queue) for task in tasks]
 
 
+def worst_status(statuses: Sequence[RunStatus]) -> RunStatus:
+    """A run that several studies share is done only if it is done for all of them."""
+    return max(statuses, key=lambda s: (s.is_unreadable, s.stage is not None, s.unmeasured))
+
+
 def undamaged_status(run: Run, task: Task) -> RunStatus:
-    """The status of a run that is about to be trained or measured. A damaged run is refused."""
+    """The status of a run that is about to be trained or measured, if that is possible."""
     status = run_status(run, task)
-    if status.state == "damaged":
+    if status.is_blocked:
         raise Refusal(status.cause)
     return status
 
 
-def _count_unmeasured(run: Run, task: Task) -> int:
-    count = 0
+def _count_unmeasured(run: Run, task: Task | None) -> dict[str, int]:
+    """The missing measures by checkpoint. The others are read, which refuses a damaged file."""
+    if task is None:
+        for folder in run.folder.glob("measures/*/"):
+            list(values.load_any(folder))
+        return {}
+    counts = {}
     for checkpoint, measuring in task.measurings.items():
         folder = run.measures(checkpoint)
-        missing = values.missing(folder, measuring)
-        count += len(missing)
+        if missing := values.missing(folder, measuring):
+            counts[checkpoint] = len(missing)
         for name in (name for name in measuring.measures if name not in missing):
-            values.load(folder, measuring, name)  # refuses a damaged file
-    return count
+            values.load(folder, measuring, name)
+    return counts
 
 
 def _unfinished(status: RunStatus, run: Run, queue: Queue) -> RunStatus:

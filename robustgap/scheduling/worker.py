@@ -17,7 +17,7 @@ from multiprocessing.context import SpawnContext
 from unittest.mock import patch
 
 from robustgap.config import Runtime, Task
-from robustgap.errors import Refusal, one_line
+from robustgap.errors import DISK_FULL, Refusal, one_line
 from robustgap.store.run import Run
 
 # The signals that warn of the time limit. Jobs ask for USR2; SUBMITIT_PREEMPT_SIGNAL may pick USR1.
@@ -122,6 +122,8 @@ def _attempt(
         if (stage := stages[-1]) == "measure":
             measure_task(task, runtime)
     except Exception as error:
+        if isinstance(error, OSError) and error.errno in DISK_FULL:
+            return "full", f"{error.filename or runtime.out}: {error.strerror}"
         # Some errors come before the run's lock is taken, and so have not been saved yet.
         run = Run.at(runtime.out, task.id)
         run.save_failure_from_outside(stage, one_line(error), traceback.format_exc())

@@ -15,7 +15,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from robustgap.errors import Refusal
+from robustgap.errors import LaterVersion, Refusal
+from robustgap.store.serialization import UnknownKey
 
 TEMPORARY = ".*.tmp"
 
@@ -28,7 +29,9 @@ def dated_name(*words: str) -> str:
 
 
 def damaged(path: Path, cause: object) -> Refusal:
-    essential = path.name == "run.json" or (path.suffix == ".safetensors" and path.stem != "state")
+    is_weights = path.suffix == ".safetensors" and path.stem != "state"
+    is_final = path.name == "history.csv" and path.with_name("result.json").exists()
+    essential = path.name == "run.json" or is_weights or is_final
     to_move = "its run's folder" if essential else "it"
     return Refusal(
         f"{path} is damaged ({cause}). It was left unchanged. Restore it from a backup, "
@@ -43,6 +46,11 @@ def parsing(path: Path) -> Iterator[None]:
         yield
     except Refusal:
         raise
+    except UnknownKey as key:
+        raise LaterVersion(
+            f"{path} is from a later version of robustgap: this one does not know its key "
+            f"'{key}'. Upgrade robustgap to open it."
+        ) from None
     except (LookupError, TypeError, AttributeError, ValueError, csv.Error) as error:
         raise damaged(path, repr(error)) from None
 

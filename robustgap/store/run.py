@@ -1,25 +1,33 @@
 """A run's folder: what it holds, and who may write to it."""
 
 import csv
+import fcntl
 import io
 import math
-from collections.abc import Iterator
+import os
+import re
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
-from robustgap.config import Labels, Recipe
-from robustgap.errors import Refusal
+from robustgap.config import Labels, Recipe, epoch_checkpoint
+from robustgap.errors import LaterVersion, Refusal
+from robustgap.formatting import join_words
 from robustgap.store import files
 from robustgap.store.files import parsing, read_json, write_json, write_text
 from robustgap.store.serialization import from_record, to_record
 
 FORMAT = 1
 STATE = "state"  # the checkpoint that an unfinished run resumes from
-STATES = ("done", "diverged", "running", "queued", "todo", "failed", "damaged", "unknown")
+# Each state, as a sentence gives it.
+STATES = {
+    **{state: state for state in ("done", "pruned", "diverged", "running", "queued")},
+    "todo": "to do",
+    **{state: state for state in ("failed", "damaged", "unknown")},
+    "newer": "from a later version",
+}
 
 History = list[dict[str, float]]
 
@@ -61,10 +69,20 @@ class RunStatus:
     log: str | None = None
     unmeasured: int = 0  # the missing measures of a trained run, summed over its checkpoints
     flags: tuple[str, ...] = ()
+    pruned: tuple[str, ...] = ()  # the checkpoints of a trained run whose weights are gone
+
+    @property
+    def is_unreadable(self) -> bool:
+        return self.state in ("damaged", "newer")
 
     @property
     def is_trained(self) -> bool:
-        return self.state not in ("damaged", "diverged") and self.stage != "train"
+        return not self.is_unreadable and self.state != "diverged" and self.stage != "train"
+
+    @property
+    def is_blocked(self) -> bool:
+        """Whether work is missing that no job can do. `cause` says why."""
+        return self.is_unreadable or (self.state == "pruned" and self.unmeasured > 0)
 
 
 def read_versioned(path: Path) -> dict[str, Any] | None:
@@ -74,11 +92,16 @@ def read_versioned(path: Path) -> dict[str, Any] | None:
         if not isinstance(record.get("format"), int):
             raise files.damaged(path, "it has no format number")
         if record["format"] > FORMAT:
-            raise Refusal(
-                f"{path} has format {record['format']}, and this robustgap reads up to format "
-                f"{FORMAT}. Upgrade robustgap to open it."
+            raise LaterVersion(
+                f"{path} is from a later version: it has format {record['format']}, and this "
+                f"robustgap reads up to format {FORMAT}. Upgrade robustgap to open it."
             )
     return record
+
+
+def checkpoints_of(recipe: Recipe) -> tuple[str, ...]:
+    """The checkpoints that a finished run has, besides `init`."""
+    return *["best"] * recipe.has_best, "last", *map(epoch_checkpoint, recipe.keep_epochs or ())
 
 
 @dataclass(frozen=True)
@@ -96,6 +119,12 @@ class Run:
     def weights(self, checkpoint: str) -> Path:
         return self.folder / "weights" / f"{checkpoint}.safetensors"
 
+    def stored_weights(self) -> set[str]:
+        with suppress(FileNotFoundError):
+            names = (name.rpartition(".") for name in os.listdir(self.folder / "weights"))
+            return {stem for stem, _, suffix in names if suffix == "safetensors"}
+        return set()
+
     def measures(self, checkpoint: str) -> Path:
         return self.folder / "measures" / checkpoint
 
@@ -110,6 +139,8 @@ class Run:
         """The content of run.json. A run without that file is refused."""
         record = self.record()
         if record is None:
+            if any((self.folder / name).exists() for name in ("result.json", "history.csv")):
+                raise files.damaged(self.folder / "run.json", "the file is missing")
             raise Refusal(f"{self.folder} has no run.json. `robustgap status` lists the runs.")
         return record
 
@@ -133,11 +164,22 @@ class Run:
         if not path.exists():
             return []
         with parsing(path):
-            rows = csv.DictReader(path.read_text().splitlines())
+            text = path.read_text()
+            if text and not text.endswith("\n"):
+                raise files.damaged(path, "its last line is cut")
+            rows = csv.DictReader(text.splitlines())
             return [
                 {key: math.nan if cell == "" else float(cell) for key, cell in row.items()}
                 for row in rows
             ]
+
+    def checked_history(self, result: Result | None) -> History:
+        """The history. Call `result` first, because a running run's history grows."""
+        history = self.history()
+        if result and result.status == "done" and len(history) != result.epochs:
+            cause = f"it has {len(history)} of {result.epochs} epochs"
+            raise files.damaged(self.folder / "history.csv", cause)
+        return history
 
     def save_history(self, history: History) -> None:
         text = io.StringIO()
@@ -181,13 +223,29 @@ class Run:
 
     def busy(self) -> bool:
         """Whether some process holds the lock now."""
-        path = self.folder / ".lock"
-        if not path.exists():
-            return False
         try:
-            with FileLock(path, timeout=0):
-                return False
-        except Timeout:
-            return True
-        except PermissionError:  # someone else's folder
-            return False
+            # The file is only read, so this also works in a folder that we cannot write to.
+            with (self.folder / ".lock").open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
+
+
+def stored_runs(out: Path) -> list[Run]:
+    return [Run(folder) for folder in sorted(out.glob("runs/[!.]*")) if folder.is_dir()]
+
+
+def find_run(out: Path, run_id: str) -> Run:
+    run = Run.at(out, str(run_id))
+    if not (re.fullmatch(r"\w+", str(run_id)) and run.folder.is_dir()):
+        raise Refusal(f"There is no run '{run_id}' under {out}. `robustgap.runs(out)` lists them.")
+    return run
+
+
+def weights_are_gone(run_folder: Path, checkpoints: Iterable[str]) -> str:
+    return (
+        f"The weights of {join_words(checkpoints, 4)} were pruned or are missing. Restore them in "
+        f"{run_folder / 'weights'}. Or train the run again: move {run_folder} away, which keeps "
+        "its old results, and repeat the train or study command."
+    )

@@ -9,6 +9,10 @@ from typing import Any, TypeVar, Union, get_args, get_origin, get_type_hints
 T = TypeVar("T")
 
 
+class UnknownKey(Exception):
+    """The record has a value for a field that this release does not have."""
+
+
 def to_record(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
         return {f.name: to_record(getattr(value, f.name)) for f in dataclasses.fields(value)}
@@ -39,5 +43,11 @@ def _convert(kind: Any, value: Any) -> Any:
         return {key: _convert(arguments[1], item) for key, item in dict(value).items()}
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
         hints = _hints(kind)
-        return kind(**{key: _convert(hints.get(key), item) for key, item in dict(value).items()})
+        fields = {}
+        for key, item in dict(value).items():
+            if key in hints:
+                fields[key] = _convert(hints[key], item)
+            elif item is not None:  # a new key is null where it changes nothing
+                raise UnknownKey(key)
+        return kind(**fields)
     return Path(value) if kind is Path else value

@@ -3,8 +3,9 @@
 from dataclasses import replace
 from pathlib import Path
 
-from robustgap.config import MeasureConfig, Plan
-from robustgap.errors import Refusal, suggest
+from robustgap.config import MeasureConfig, Plan, Task
+from robustgap.errors import LaterVersion, Refusal, suggest
+from robustgap.formatting import join_words, plural
 from robustgap.store.files import parsing, write_json
 from robustgap.store.run import FORMAT, read_versioned
 from robustgap.store.serialization import from_record, to_record
@@ -36,6 +37,33 @@ def load_plan(out: Path, name: str) -> Plan | None:
         for task in content["plan"]["tasks"]:
             task["measuring"] = shared[task["measuring"]]
         return from_record(Plan, content["plan"])
+
+
+def replacement_lines(out: Path, plan: Plan, verb: str = "replaces") -> list[str]:
+    """Say how `plan` differs from the stored plan of its name, if it does."""
+    start = f"This {verb} the stored plan of study {plan.name}"
+    try:
+        old = load_plan(out, plan.name)
+    except LaterVersion:
+        raise
+    except Refusal:
+        return [f"{start}, which is damaged."]
+    if old is None:
+        return []
+    before, after = ({task.id: task for task in one.tasks} for one in (old, plan))
+    changed = sum(_work(before[run]) != _work(after[run]) for run in before.keys() & after.keys())
+    counts = {
+        "added": len(after.keys() - before.keys()),
+        "dropped": len(before.keys() - after.keys()),
+        "with other measures or checkpoints": changed,
+    }
+    if changes := [f"{plural(count, 'run')} {how}" for how, count in counts.items() if count]:
+        return [f"{start}: {join_words(changes)}. No stored result is removed."]
+    return []
+
+
+def _work(task: Task) -> dict[str, set[str]]:
+    return {name: set(map(one.key, one.measures)) for name, one in task.measurings.items()}
 
 
 def study_names(out: Path) -> list[str]:

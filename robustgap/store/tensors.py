@@ -12,6 +12,7 @@ from safetensors.torch import save
 
 from robustgap.errors import Refusal
 from robustgap.store.files import damaged, write_bytes
+from robustgap.store.run import weights_are_gone
 
 Tensors = dict[str, torch.Tensor]
 
@@ -39,7 +40,7 @@ def write_tensors(path: Path, plain: Tensors, **notes: Any) -> None:
 def load_tensors(path: Path) -> tuple[Tensors, dict[str, Any]]:
     """The tensors and notes that `save_tensors` stored."""
     if not path.exists():
-        raise Refusal(f"{path} is missing. Restore it, or move the run's folder away and rerun.")
+        raise Refusal(weights_are_gone(path.parents[1], [path.stem]))
     try:
         with safe_open(path, "pt") as file:
             checksum, _, text = (file.metadata() or {}).get("robustgap", "").partition(" ")

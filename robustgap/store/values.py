@@ -2,11 +2,13 @@
 
 import math
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from robustgap.config import MeasureConfig
-from robustgap.store.files import parsing, read_json, write_json
+from robustgap.config import Attack, Component, MeasureConfig
+from robustgap.store.files import damaged, parsing, read_json, write_json
 from robustgap.store.serialization import from_record, to_record
 
 
@@ -54,12 +56,39 @@ def save(folder: Path, measuring: MeasureConfig, name: str, values: Values) -> N
 
 def load(folder: Path, measuring: MeasureConfig, name: str) -> Values:
     """One measure's columns. They are empty if it has not been computed with these settings."""
-    path = folder / _file(measuring, name)
+    path = file_of(folder, measuring, name)
     record = read_json(path)
-    if record is None:
-        return {}
+    return {} if record is None else _values(path, record)
+
+
+def file_of(folder: Path, measuring: MeasureConfig, name: str) -> Path:
+    return folder / _file(measuring, name)
+
+
+def _values(path: Path, record: dict[str, Any]) -> Values:
     with parsing(path):
-        return {column: from_record(Value, value) for column, value in record["values"].items()}
+        values = {column: from_record(Value, value) for column, value in record["values"].items()}
+        if not values or not all(isinstance(v.value, int | float) for v in values.values()):
+            raise damaged(path, "it holds no number")
+    return values
+
+
+class Stored(NamedTuple):
+    name: str
+    path: Path
+    measure: Component
+    attack: Attack
+    values: Values
+
+
+def load_any(folder: Path) -> Iterator[Stored]:
+    """Every measure that a checkpoint has, whatever its settings."""
+    for path in sorted(folder.glob("[!.]*.*.json")):
+        record = read_json(path) or {}
+        with parsing(path):
+            measure = from_record(Component, record["settings"]["measure"])
+            attack = from_record(Attack, record["settings"]["attack"])
+        yield Stored(path.name.rsplit(".", 2)[0], path, measure, attack, _values(path, record))
 
 
 def load_all(folder: Path, measuring: MeasureConfig) -> Values:

@@ -120,6 +120,8 @@ def _new_record(recipe: Recipe, labels: Labels, data: Data, model: nn.Module) ->
         "data_digest": data.digest,
         "extra_data_digest": data.extra_digest,
         "sizes": {"train": len(data.train), "val": len(data.val), "test": len(data.test)},
+        "shape": data.train.shape,
+        "classes": data.classes,
         "precision_used": choose_precision(recipe, model, data),
         "device": devices.describe(data.train.device),
         **provenance(),

@@ -19,6 +19,7 @@ from robustgap.scheduling.run_status import run_statuses
 from robustgap.scheduling.slurm.commands import Entry
 from robustgap.scheduling.slurm.job_queue import Queue, SubmittedArray
 from robustgap.store import values
+from robustgap.store.files import write_text
 from robustgap.store.run import Result, Run
 from robustgap.store.studies import load_plan, save_plan
 
@@ -44,7 +45,10 @@ def runs(tmp_path, tasks):
     for number in 0, 1, 2, 3, 4, 5, 6, 8:
         runs[number].save_record({"recipe": tasks[number].recipe, "labels": tasks[number].labels})
     for number in 0, 6, 8:
+        runs[number].save_history([{"epoch": epoch} for epoch in range(1, 31)])
         runs[number].save_result(Result("done", 30, 30))
+        for name in "init", "best", "last":
+            write_text(runs[number].weights(name), "")
     values.save(runs[0].measures("best"), tasks[0].measuring, "errors", {"gap": values.Value(1)})
     runs[1].save_result(Result("diverged", 3, None))
     runs[2].save_history([{"epoch": 1}, {"epoch": 2}])
@@ -68,7 +72,6 @@ def test_a_study_shows_each_state_and_groups_failures_without_torch(tmp_path, ru
 @pytest.mark.slow
 @pytest.mark.parametrize("broken", [None, "measures/best/*.json", "history.csv", "run.json"])
 def test_the_report_gives_each_run_the_state_that_status_does(tmp_path, runs, broken):
-    runs[0].save_history([{"epoch": 1}])
     for path in runs[0].folder.glob(broken) if broken else ():
         path.unlink() if broken == "run.json" else path.write_text("epoch\n{")
     out = tmp_path / "outputs"

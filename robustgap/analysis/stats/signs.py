@@ -10,6 +10,7 @@ from robustgap.analysis.stats.kendall import ranks
 from robustgap.formatting import plural
 
 MIN_SAMPLES = 12
+_ROUNDING = 1e-4  # twelve pairs with all but equal weights have an effective size just below 12
 _MIN_SEEDS = 4  # three seeds give only nine pairs, fewer than MIN_SAMPLES
 _MAX_PAIRS = 20_000_000
 _STATISTICS = ("sign_error_mean", "sign_error_p90", "sign_error_max")
@@ -37,7 +38,7 @@ def sign_error(models: ResultsTable) -> pd.DataFrame:
         w = weight * (present[first] & present[second])
         loss = (1 - np.sign(rank[first] - rank[second]) * np.sign(change)) / 2
         total, squares, losses = (np.bincount(environment, part) for part in (w, w**2, w * loss))
-        kept = (total > 0) & (total**2 >= (MIN_SAMPLES - 1e-9) * squares)
+        kept = (total > 0) & (total**2 >= (MIN_SAMPLES - _ROUNDING) * squares)
         errors = losses[kept] / total[kept]
         values = [np.nan] * 3
         if kept.any():

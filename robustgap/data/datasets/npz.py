@@ -94,7 +94,15 @@ def _member(path: Path, key: str) -> Iterator[IO[bytes]]:
                 f"{path} has no array '{key}', only: {', '.join(keys)}. A dataset needs "
                 "x_train, y_train, x_test and y_test; extra data needs image and label."
             )
-        with archive.open(archive.namelist()[keys.index(key)]) as file:
+        entry = archive.infolist()[keys.index(key)]
+        with archive.open(entry) as file:
+            # Without this check, memory would be allocated for whatever the header claims.
+            shape, _, dtype = _header(file)
+            if math.prod(shape) * dtype.itemsize > entry.file_size - file.tell():
+                raise ValueError(
+                    f"its header claims the shape {shape}, but it holds {entry.file_size:,} bytes"
+                )
+            file.seek(0)
             yield file
 
 

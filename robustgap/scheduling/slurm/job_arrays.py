@@ -62,7 +62,7 @@ def plan_arrays(
     status_of = {status.id: status for status in statuses}
     for task in tasks:
         status = status_of[task.id]
-        if status.state in ("done", "diverged", "damaged", "unknown"):
+        if status.stage is None or status.state == "unknown":
             continue
         measuring = queue.live(task.id, "measure")
         current = queue.live(task.id, status.stage or "")

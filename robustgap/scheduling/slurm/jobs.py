@@ -66,7 +66,7 @@ class StageJob:
                     print(f"{task.id} {kind}: {outcome}", flush=True)
                     failures += kind == "failed"
                     del left[task.id]
-        except Refusal as error:  # no worker can start, for example because the GPU is missing
+        except Refusal as error:  # no worker can go on: the GPU is missing, or the disk is full
             print(error, flush=True)
             for task in left.values():
                 self._run(task).save_failure_from_outside(self.stage, one_line(error), str(error))

@@ -18,7 +18,7 @@ from submitit import SlurmExecutor
 from submitit.helpers import clean_env
 
 from robustgap.config import AnalysisSettings, Plan, Request, Runtime, Slurm, fingerprint
-from robustgap.errors import Refusal
+from robustgap.errors import Refusal, warn_once
 from robustgap.formatting import plural
 from robustgap.scheduling import console, preflight
 from robustgap.scheduling.run_status import run_statuses
@@ -28,7 +28,7 @@ from robustgap.scheduling.slurm.job_arrays import Arrays, PlannedArray, plan_arr
 from robustgap.scheduling.slurm.job_queue import Job, Queue, SubmittedArray, read_queue
 from robustgap.store.files import dated_name, exclusive, remove_temporary_files
 from robustgap.store.run import RunStatus
-from robustgap.store.studies import save_plan, study_folder
+from robustgap.store.studies import replacement_lines, save_plan, study_folder
 
 CANCEL_SECONDS = 60  # how long to wait for cancelled jobs to leave the queue
 Body = Callable[[], None]  # what one job runs
@@ -59,7 +59,11 @@ def submit_study(plan: Plan, runtime: Runtime, site: Slurm, analysis: AnalysisSe
         arrays = plan_arrays(plan.in_start_order(plan.tasks), statuses, queue, site, limit)
         tasks = {task.id: task for array in arrays for task in array.tasks}
         preflight.check(list(tasks.values()), runtime)
-        print("\n".join([console.headline(plan, statuses), *_skipped_lines(plan, statuses, queue)]))
+        lines = [*replacement_lines(out, plan), *_skipped_lines(plan, statuses, queue)]
+        print("\n".join([console.headline(plan, statuses), *lines]))
+        # The jobs run for weeks, in which their user can prune or free the space.
+        if shortage := preflight.disk_shortage(plan.tasks, statuses, out):
+            warn_once(shortage)
 
         reports = [j for j in queue.of_study(plan.name) if j.live and j.array.stage == "report"]
         digest = _report_digest(plan, analysis)
@@ -166,7 +170,7 @@ def _report_digest(plan: Plan, analysis: AnalysisSettings) -> str:
 
 
 def _skipped_lines(plan: Plan, statuses: Sequence[RunStatus], queue: Queue) -> Iterator[str]:
-    yield from console.damaged_lines(statuses)
+    yield from console.blocked_lines(statuses)
     yield from console.stray_job_lines(plan, queue)
     ours = queue.of_study(plan.name)
     held = {job.array_id for job in ours if job.entry and job.entry.reason == "JobHeldUser"}

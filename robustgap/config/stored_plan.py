@@ -1,0 +1,99 @@
+"""`study name=NAME` without a grid: the stored plan, with the measures of the command line."""
+
+import re
+from dataclasses import asdict, replace
+from functools import cache
+from pathlib import Path
+
+from robustgap.config import ERRORS, Attack, MeasureConfig, Plan, Recipe, Task, grid, parsing
+from robustgap.config.compose import Config
+from robustgap.config.identity import content_digest
+from robustgap.config.schema import absolute_path
+from robustgap.errors import Refusal
+
+MEASURE_KEYS = ("measures", "probe", *grid.TRAJECTORY_KEYS)
+PATHS = ("dataset.path", "extra_data.path")
+
+
+def changes_to_runs(config: Config) -> list[str]:
+    """The overrides that would change which runs a study has."""
+    overrides = config.overrides_of(set(grid.PLAN_KEYS).difference(MEASURE_KEYS))
+    return [override for override in overrides if override.key not in PATHS]
+
+
+def updated_plan(plan: Plan, config: Config) -> Plan:
+    tasks = [replace(task, recipe=_with_paths(task.recipe, config)) for task in plan.tasks]
+    if changes := config.overrides_of(MEASURE_KEYS):
+        if plan.induced:
+            raise Refusal(f"For a study of induced distributions, {changes[0]} needs study= too.")
+        shared = {id(task.measuring): task.measuring for task in tasks}
+        updated = {key: _measuring(measuring, config) for key, measuring in shared.items()}
+        tasks = [replace(task, measuring=updated[id(task.measuring)]) for task in tasks]
+        grid.check_trajectories(config, tasks)
+    _check_trusted(tasks, config)
+    same_attack = not config.overrides_of(["probe"])
+    return replace(plan, tasks=tuple(tasks), paper_grid=plan.paper_grid and same_attack)
+
+
+def _measuring(stored: MeasureConfig, config: Config) -> MeasureConfig:
+    """Each setting is the stored one, unless the command line gives it."""
+    settings, attack = config.settings, stored.attack
+    usual_step = attack.step_size == Attack.of(attack.eps, attack.steps).step_size
+    probe = asdict(stored.sampling) | {"eps": attack.eps, "steps": attack.steps}
+    probe |= {"step_size": None if usual_step else attack.step_size}
+    probe |= {"restarts": attack.restarts or 1}
+    probe |= {"attack": stored.measures[ERRORS].params.get("attack", "pgd")}
+    given = {o.key.partition(".")[2] for o in config.overrides_of(["probe"])}
+    probe |= {key: value for key, value in settings["probe"].items() if key in given}
+
+    nodes = {
+        name: {"_target_": one.target, **one.params, "revision": one.revision}
+        for name, one in stored.measures.items()
+        if name != ERRORS
+    }
+    listed = settings["measures"] or {}
+    if config.given("measures"):
+        nodes = {name: nodes.get(name, node) for name, node in listed.items()}
+    for override in config.overrides_of(["measures"]):
+        _, name, key, *_ = *override.key.lstrip("~").split("."), None, None
+        if name and listed.get(name):
+            is_setting = key in listed[name] and name in nodes
+            nodes[name] = nodes[name] | {key: listed[name][key]} if is_setting else listed[name]
+        elif name:
+            nodes.pop(name, None)
+    along = {"trajectories": stored.trajectory is not None, "trajectory_measures": None}
+    if stored.trajectory is not None and set(stored.trajectory) != set(stored.measures):
+        along["trajectory_measures"] = [name for name in stored.trajectory if name in nodes]
+    along |= {key: settings[key] for key in grid.TRAJECTORY_KEYS if config.given(key)}
+    return parsing.parse_measure_config({"probe": probe, "measures": nodes, **along}, attack)
+
+
+def _with_paths(recipe: Recipe, config: Config) -> Recipe:
+    """A path is no part of a run's id, so the same data may now be somewhere else."""
+    for key in filter(config.given, PATHS):
+        group = key.partition(".")[0]
+        data, path = getattr(recipe, group), absolute_path(config.raw[group]["path"])
+        if data and data.digest and not (path.exists() and content_digest(path) == data.digest):
+            raise Refusal(f"{key}={path} is not the data that this study was trained on.")
+        if data and data.path:
+            recipe = replace(recipe, **{group: replace(data, path=str(path))})
+    return recipe
+
+
+def _check_trusted(tasks: list[Task], config: Config) -> None:
+    """Anyone may have written a plan, so its functions run only if the user names them."""
+
+    @cache
+    def named() -> set[str]:
+        files = (f for folder in config.raw["import_paths"] for f in Path(folder).glob("*/*.yaml"))
+        texts = [*config.overrides, *(file.read_text(errors="replace") for file in files)]
+        return set(re.findall(r"_target_\W+([\w.]+)", "\n".join(texts)))
+
+    for target in {
+        part.target for task in tasks for part in task.components if not part.is_shipped
+    }:
+        if target not in named():
+            raise Refusal(
+                f"The stored study uses the plug-in {target}, which your settings do not name. "
+                "Give the --config-dir that it ran with. `robustgap analyze` needs no plug-ins."
+            )

@@ -1,0 +1,92 @@
+"""Free disk space by removing a study's weights. All results and reports stay.
+
+robustgap prune name=kim2023                                   show what would be removed
+robustgap prune name=kim2023 confirm=true                      remove it
+robustgap prune name=kim2023 'weights=[last,kept]'             keep the best checkpoints
+robustgap prune name=kim2023 where='method == "standard"'      only some runs
+robustgap prune name=narrow,wide                               two studies that share runs
+"""
+
+from collections import Counter
+from pathlib import Path
+from typing import Literal
+
+from robustgap import cli
+from robustgap.config import Plan, grid
+from robustgap.config.compose import Config
+from robustgap.config.parsing import parse_runtime
+from robustgap.config.schema import Flag, parse
+from robustgap.errors import Refusal
+from robustgap.formatting import format_bytes, join_words, plural
+from robustgap.scheduling.pruning import plan_pruning, remove_weights
+from robustgap.scheduling.slurm.job_queue import read_queue
+from robustgap.store.files import exclusive
+from robustgap.store.run import Run
+from robustgap.store.studies import require_plan
+
+KEYS = ("name", "weights", "where", "confirm", "out")
+Kinds = tuple[Literal["best", "last", "kept"], ...]
+
+
+def prune(config: Config) -> None:
+    settings = config.settings
+    out, confirm = parse_runtime(settings).out, parse(Flag, settings["confirm"], "confirm")
+    kinds = parse(Kinds, settings["weights"], "weights")
+    if settings["name"] is None:
+        raise Refusal("Name the study to prune, as in name=demo. `robustgap status` lists them.")
+    names = (name.strip() for name in str(settings["name"]).strip("[]").split(","))
+    plans = [require_plan(out, grid.folder_name(name)) for name in dict.fromkeys(names)]
+    ids = {run_id for plan in plans for run_id in _chosen(plan, settings["where"], out)}
+    if not confirm:
+        _prune(plans, ids, kinds, out, confirm=False)
+        return
+    with exclusive(out / "studies" / ".lock", "submitting or cancelling"):
+        _prune(plans, ids, kinds, out, confirm=True)
+
+
+def _chosen(plan: Plan, where: str | None, out: Path) -> set[str]:
+    """With `where`, the runs of which every row matches."""
+    if where is None:
+        return {task.id for task in plan.tasks}
+    from robustgap.analysis.row_filter import filter_rows  # imports pandas
+    from robustgap.queries import runs
+
+    table = runs(out, plan.name)
+    matches = table.assign(matches=filter_rows(table, where)).groupby("run_id")["matches"].all()
+    return set(matches.index[matches])
+
+
+def _prune(plans: list[Plan], ids: set[str], kinds: Kinds, out: Path, confirm: bool) -> None:
+    queue = read_queue(out)
+    if queue.error and any(not job.array.cancelled for job in queue.jobs):
+        raise Refusal(
+            f"SLURM cannot be reached ({queue.error}), so a queued job may need these weights. "
+            f"Run this on a login node. If no job is left, delete {out}/studies/*/jobs."
+        )
+    pruning, size, count, names = plan_pruning(plans, ids, kinds, out, queue), 0, 0, Counter[str]()
+    for run_id, files in pruning.remove.items():
+        stored = sum(file.stat().st_size for file in files)
+        if confirm and not remove_weights(Run.at(out, run_id), files):
+            pruning.kept["they are running or queued"] += 1
+            continue
+        size, count = size + stored, count + 1
+        names.update("kept epochs" if f.stem.startswith("epoch") else f.stem for f in files)
+    which = join_words(f"{number:,} {name}" for name, number in names.items())
+    verb = "Removed" if confirm else "Would remove"
+    summary = f"{verb} {format_bytes(size)} of weights from {plural(count, 'run')}: {which}."
+    print(summary if count else "There is nothing to remove.")
+    for reason, number in pruning.kept.items():
+        print(f"Weights of {plural(number, 'run')} stay, because {reason}.")
+    if count and confirm:
+        print("All results are kept.")
+    elif count:
+        print("Results stay, but a new measure of a pruned checkpoint needs a new training.")
+        print("Nothing was removed. To remove these files, add confirm=true.")
+
+
+def main() -> None:
+    cli.run("prune", prune, __doc__, KEYS)
+
+
+if __name__ == "__main__":
+    main()

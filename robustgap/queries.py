@@ -1,0 +1,146 @@
+"""`robustgap.runs` and `robustgap.history`: the stored runs as tables, without torch."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from robustgap.analysis.study_table import TARGET_MEASURES, own_columns
+from robustgap.config import ERRORS, Cell, Recipe, Task, absolute_path
+from robustgap.config.measure_config import describe_gap_attack
+from robustgap.errors import Refusal
+from robustgap.formatting import plural
+from robustgap.scheduling.run_status import run_status, worst_status
+from robustgap.scheduling.slurm.job_queue import read_queue
+from robustgap.store import values
+from robustgap.store.run import Run, RunStatus, checkpoints_of, find_run, stored_runs
+from robustgap.store.studies import require_plan, study_names
+
+FIRST = "run_id", "checkpoint", "state"
+FACTS = "seed", "dataset", "eps", "attack", "selected_on", "epoch", "test_size", "flags"
+RESULTS = (
+    *("train_error", "test_error", "train_robust_error", "test_robust_error"),
+    *("test_robust_acc", "gap"),
+)
+EARLY_STOP = {"best": "on", "last": "off"}
+
+Row = dict[str, Any]
+
+
+def history(run_id: str, out: str | PathLike[str] = "outputs") -> pd.DataFrame:
+    """A run's learning curves, with one row for each epoch that it has completed."""
+    run = find_run(absolute_path(out), run_id)
+    frame = pd.DataFrame(run.checked_history(run.result()))
+    return frame.reindex(columns=list(frame) or ["epoch"]).astype({"epoch": int})
+
+
+def runs(out: str | PathLike[str] = "outputs", name: str | None = None) -> pd.DataFrame:
+    """One row for each checkpoint of each stored run, with the columns of table.csv and `state`.
+
+    With `name`, the rows are those of one study, and the values have that study's settings.
+    """
+    folder = absolute_path(out)
+    if not folder.is_dir():
+        raise Refusal(f"There is no folder {folder}. Give the out= that the runs were stored in.")
+    queue, rows, ambiguous = read_queue(folder, seconds=10), [], 0
+    tasks, cells = _listed(folder, name)
+    columns: dict[str, None] = {}
+    for run in stored_runs(folder):
+        if name is not None and run.id not in tasks:
+            continue
+        status = worst_status([run_status(run, task, queue) for task in tasks.get(run.id, [None])])
+        try:
+            found = list(_rows(run, status, tasks.get(run.id, []), cells[run.id], name))
+        except Refusal:  # its state says why
+            state = status.state if status.is_unreadable or not run.record() else "damaged"
+            found = [({"run_id": run.id, **status.labels, "state": state}, {}, False)]
+        for facts, measured, has_others in found:
+            rows.append(facts | measured)
+            columns |= dict.fromkeys(facts)
+            ambiguous += has_others
+    if ambiguous:
+        warnings.warn(
+            f"{plural(ambiguous, 'checkpoint')} had a measure with several settings. The table has "
+            "those of a study, or else the newest. Pass name= to choose the study.",
+            stacklevel=2,
+        )
+    factors = [column for column in columns if column not in (*FIRST, *FACTS)]
+    table = pd.DataFrame(rows)
+    return table.reindex(columns=list(dict.fromkeys([*FIRST, *factors, *FACTS, *RESULTS, *table])))
+
+
+def _listed(out: Path, name: str | None) -> tuple[dict[str, list[Any]], dict[str, list[Cell]]]:
+    """The tasks and the cells of the stored studies, by run id."""
+    tasks, cells = defaultdict(list), defaultdict(list)
+    for study in study_names(out) if name is None else [name]:
+        try:
+            plan = require_plan(out, study)
+        except Refusal as error:
+            if name is not None:
+                raise
+            warnings.warn(str(error), stacklevel=3)
+            continue
+        for task in plan.tasks:
+            tasks[task.id].append(task)
+        for cell in plan.cells:
+            cells[cell.run_id].append(cell)
+    return dict(tasks), cells
+
+
+def _rows(
+    run: Run, status: RunStatus, tasks: Sequence[Task], cells: Sequence[Cell], study: str | None
+) -> Iterator[tuple[Row, Row, bool]]:
+    """Each checkpoint's facts and values, and whether values with other settings were left out."""
+    recipe, labels = (tasks[0].recipe, {}) if tasks and not run.record() else run.recipe()
+    result = run.result()
+    for task in reversed(tasks):
+        labels = labels | task.labels
+    for checkpoint in checkpoints_of(recipe):
+        if study and checkpoint not in (*tasks[0].checkpoints, *tasks[0].trajectory.values()):
+            continue
+        facts = {"run_id": run.id, "checkpoint": checkpoint, "state": status.state, **labels}
+        facts["early_stop"] = EARLY_STOP.get(checkpoint)
+        for cell in (cell for cell in reversed(cells) if cell.checkpoint == checkpoint):
+            facts |= cell.levels
+        facts |= {"seed": recipe.seed, "selected_on": recipe.selection.split}
+        facts |= {"eps": recipe.selection.attack.eps, "flags": " ".join(status.flags)}
+        if not status.is_trained or result is None:
+            yield facts, {}, False
+            continue
+        facts["epoch"] = result.epoch_of(checkpoint)
+        chosen, has_others = _choose(run.measures(checkpoint), recipe, tasks, study is not None)
+        measured: values.Values = {}
+        for one in chosen:
+            is_target = one.name in TARGET_MEASURES
+            measured |= one.values if is_target else own_columns(one.name, one.values)
+            if is_target and "test_error" in one.values:
+                flags = [*status.flags, *(f for value in one.values.values() for f in value.flags)]
+                facts |= {"eps": one.attack.eps, "test_size": one.values["test_error"].n}
+                facts["attack"] = describe_gap_attack(one.measure, one.attack)
+                facts["flags"] = " ".join(dict.fromkeys(flags))
+        yield facts, {column: value.value for column, value in measured.items()}, has_others
+
+
+def _choose(
+    folder: Path, recipe: Recipe, tasks: Sequence[Task], only_listed: bool
+) -> tuple[list[values.Stored], bool]:
+    """One file for each measure. They share one attack, or the row would mix two evaluations."""
+    wanted = (values.file_of(folder, t.measuring, n) for t in tasks for n in t.measuring.measures)
+    place = {path: at for at, path in enumerate(dict.fromkeys(wanted))}
+    stored = [one for one in values.load_any(folder) if one.path in place or not only_listed]
+
+    def preference(one: values.Stored) -> tuple[Any, ...]:
+        if one.path in place:
+            return one.name != ERRORS, place[one.path]
+        is_other = one.attack != recipe.selection.attack
+        return one.name != ERRORS, len(place), is_other, -one.path.stat().st_mtime
+
+    stored.sort(key=preference)
+    chosen: dict[str, values.Stored] = {}
+    for one in (one for one in stored if one.attack == stored[0].attack):
+        chosen.setdefault(one.name, one)
+    return list(chosen.values()), len(chosen) < len(stored)

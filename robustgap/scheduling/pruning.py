@@ -1,0 +1,100 @@
+"""Which weights of a study can be removed, and which ones some other work still needs."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from robustgap.config import Plan, epoch_checkpoint
+from robustgap.errors import Refusal
+from robustgap.scheduling.run_status import run_status, run_statuses, worst_status
+from robustgap.scheduling.slurm.job_queue import Queue
+from robustgap.store.run import STATES, Run, RunStatus, stored_runs
+from robustgap.store.studies import require_plan, study_names
+
+Needs = dict[str, dict[str, str]]  # why a checkpoint must stay, by run id and checkpoint
+
+
+@dataclass
+class Pruning:
+    remove: dict[str, list[Path]] = field(default_factory=dict)  # by run id
+    kept: Counter[str] = field(default_factory=Counter)  # the runs that keep weights, by reason
+
+
+def plan_pruning(
+    plans: Sequence[Plan], ids: Collection[str], kinds: Collection[str], out: Path, queue: Queue
+) -> Pruning:
+    """Remove the checkpoints of these kinds from the runs `ids`, which belong to `plans`."""
+    listed = defaultdict(list)
+    for plan in plans:
+        for status in run_statuses(plan.tasks, out, queue):
+            listed[status.id].append(status)
+    statuses = {run_id: worst_status(found) for run_id, found in listed.items()}
+    needs, pruning = _needs(plans, statuses, out, queue), Pruning()
+    for status in (status for status in statuses.values() if status.id in ids):
+        run = Run.at(out, status.id)
+        stored = run.stored_weights()
+        if stored and (reason := _in_use(run, status, queue)):
+            pruning.kept[reason] += 1
+            continue
+        chosen = {name for name in stored if _kind(name) in kinds}
+        pruning.kept.update({needs[run.id][name] for name in chosen & needs[run.id].keys()})
+        chosen -= needs[run.id].keys()
+        if stored - chosen == {"init"}:  # every measure loads it, so it goes last
+            chosen.add("init")
+        if chosen:
+            pruning.remove[run.id] = [run.weights(name) for name in sorted(chosen)]
+    return pruning
+
+
+def remove_weights(run: Run, files: Sequence[Path]) -> bool:
+    """Returns False, and removes nothing, if some process has begun to work on the run."""
+    if run.busy():
+        return False
+    with run.locked():
+        for file in files:
+            file.unlink(missing_ok=True)
+    return True
+
+
+def _kind(checkpoint: str) -> str:
+    return "kept" if checkpoint.removeprefix("epoch").isdecimal() else checkpoint
+
+
+def _in_use(run: Run, status: RunStatus, queue: Queue) -> str | None:
+    if run.busy() or queue.all_live(run.id):
+        return "they are running or queued"
+    if status.is_unreadable:
+        return f"they are {STATES[status.state]}"
+    return "they are not finished" if status.stage else None
+
+
+def _needs(plans: Sequence[Plan], ours: dict[str, RunStatus], out: Path, queue: Queue) -> Needs:
+    needs: Needs = defaultdict(dict)
+    recipes = {task.id: task.recipe for plan in plans for task in plan.tasks}
+    unfinished = [recipes[s.id] for s in ours.values() if _in_use(Run.at(out, s.id), s, queue)]
+    known = set(recipes)
+    for name in set(study_names(out)).difference(plan.name for plan in plans):
+        try:
+            other = require_plan(out, name)
+        except Refusal as error:
+            raise Refusal(f"Study {name} may need these weights. {error}") from None
+        reason = f"study {name} uses them too. To prune both studies, list both in name="
+        for task in other.tasks:
+            known.add(task.id)
+            needs[task.id] |= dict.fromkeys(task.measurings, reason)
+            if induced := task.recipe.induced:
+                needs[induced.parent][epoch_checkpoint(induced.epoch)] = reason
+    for run in (run for run in stored_runs(out) if run.id not in known):
+        status = run_status(run, None, queue)
+        if not status.is_unreadable and _in_use(run, status, queue) and run.record():
+            unfinished.append(run.recipe()[0])
+    for induced in filter(None, (recipe.induced for recipe in unfinished)):
+        reason = "an unfinished run makes its data from them"
+        needs[induced.parent][epoch_checkpoint(induced.epoch)] = reason
+    # A job of a plan that was since replaced may make its data from any kept epoch.
+    if any(job.live and set(job.array.packs[job.index]) - known for job in queue.jobs):
+        for run_id, recipe in recipes.items():
+            kept = map(epoch_checkpoint, recipe.keep_epochs or ())
+            needs[run_id] |= dict.fromkeys(kept, "a queued job of an earlier grid may need them")
+    return needs
