@@ -32,6 +32,8 @@ benchmark: .venv/.installed-dev
 	$(BIN)/python -m benchmarks.measures
 	$(BIN)/python -m benchmarks.study
 	$(BIN)/python -m benchmarks.budget
+	$(BIN)/python -m benchmarks.report
+	$(BIN)/python -m benchmarks.stored_runs
 
 gpu: .venv/.installed-dev
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch sees no GPU.")'

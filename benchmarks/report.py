@@ -1,6 +1,7 @@
 """Time the whole report on a synthetic study of the paper's shape.
 
     python benchmarks/report.py            # 1,344 and 13,440 rows
+    python benchmarks/report.py 50 1344 --against ../other  # also time another checkout
     python benchmarks/report.py 48 --keep outputs/synthetic
     python benchmarks/report.py --coverage  # instead: how often intervals contain the true tau
 
@@ -11,6 +12,7 @@ import argparse
 import itertools
 import multiprocessing
 import resource
+import subprocess
 import sys
 import tempfile
 import time
@@ -120,6 +122,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Time the report on a synthetic study.")
     parser.add_argument("rows", nargs="*", type=int, default=[1344, 13440])
     parser.add_argument("--keep", type=Path, help="keep the reports in this folder")
+    parser.add_argument("--against", type=Path, help="also run this checkout's benchmark")
     parser.add_argument("--coverage", action="store_true")
     options = parser.parse_args()
     if options.coverage:
@@ -131,6 +134,10 @@ def main() -> None:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
                 folder = (options.keep or Path(scratch)) / str(rows)
                 print(pool.submit(measure, rows, folder).result(), flush=True)
+            if options.against:
+                print(f"in {options.against}:", flush=True)
+                other = options.against / "benchmarks/report.py"
+                subprocess.run([sys.executable, other, str(rows)], check=True)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -40,12 +41,17 @@ class ResultsTable:
         return len(self.table)
 
     def __getitem__(self, column: str) -> np.ndarray:
-        return self.numbers[column].to_numpy()
+        return self._arrays[column]
+
+    @cached_property
+    def _arrays(self) -> dict[str, np.ndarray]:
+        """Looking a column up in pandas takes longer than a small table's statistics."""
+        return dict(zip(self.numbers, self.numbers.to_numpy(float).T, strict=True))
 
     def has(self, column: str | None) -> bool:
-        return column in self.numbers and bool(self.numbers[column].notna().any())
+        return column in self._arrays and not np.isnan(self._arrays[column]).all()
 
-    @property
+    @cached_property
     def runs(self) -> np.ndarray:
         """Each row's training run, numbered from 0."""
         return pd.factorize(self.levels["run_id"], sort=True)[0]
@@ -54,7 +60,7 @@ class ResultsTable:
     def is_last_epoch(self) -> np.ndarray:
         return _is_last_epoch(self.table)
 
-    @property
+    @cached_property
     def varied(self) -> tuple[str, ...]:
         return tuple(factor for factor in self.factors if self.levels[factor].nunique() > 1)
 
@@ -212,7 +218,7 @@ def _factors(table: pd.DataFrame, settings: AnalysisSettings, of_study: Names) -
     standard = [name for name in names if name in FACTORS]
     if names[:2] in (["run_id", "checkpoint"], ["run_id", "epoch"]) and "seed" in names:
         # In a table that robustgap wrote, the factors are between the second column and seed.
-        factors = names[2 : names.index("seed")]
+        factors = names[2 + (names[2] == "state") : names.index("seed")]
         is_ours = names[1] == "checkpoint" or columns.LOST in names
         if is_ours and not {*ERRORS, "attack"} & set(factors):
             return tuple(dict.fromkeys(factors + standard))

@@ -98,8 +98,8 @@ def _compare(column: pd.Series, sign: str, value: str) -> pd.Series:
     if equality and booleans is not None and value.lower() in _BOOLEANS:
         return compare(booleans, _BOOLEANS[value.lower()]).fillna(sign == "!=")
     words = levels(column)
-    if equality and not value:
-        return compare(words, "").astype("boolean")
+    if equality and (not value or (words == "").all()):  # such as `flags` when no run has one
+        return compare(words, value).astype("boolean")
     numbers = pd.Series([parse_number(word) for word in words], index=column.index, dtype="Float64")
     if (numbers.notna() | (words == "")).all():
         if (bound := parse_number(value)) is None:

@@ -52,7 +52,12 @@ def assign_roles(table: pd.DataFrame, roles: Mapping[str, str]) -> tuple[pd.Data
 
 def finished_rows(table: pd.DataFrame, roles: Mapping[str, str]) -> tuple[pd.DataFrame, list[str]]:
     """Leave out the runs that crashed or are still running, with a note that names them."""
-    if roles.get("state") == NO_COLUMN:
+    # In the table of `robustgap.runs`, a pruned run is finished, and an unfinished one has no gap.
+    if roles.get("state") == NO_COLUMN or list(table.columns[:3]) == [
+        "run_id",
+        "checkpoint",
+        "state",
+    ]:
         return table, []
     for column in filter(None, (find(name, table) for name in ("state", "status", "sys/state"))):
         states = levels(table[column]).str.casefold()

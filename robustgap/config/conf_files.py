@@ -40,7 +40,7 @@ def known_keys() -> frozenset[str]:
 def no_such_key(key: str) -> str:
     """The message for an unknown top-level key. It may be a setting of a group."""
     files = [*sorted(CONF_DIR.glob("*.yaml")), *sorted(CONF_DIR.glob("*/*.yaml"))]
-    found = {}
+    found: dict[str, int] = {}
     for file in (file for file in files if file.parent.name not in ("study", "dataset", "hydra")):
         content = yaml.safe_load(file.read_text()) or {}
         nodes = content if file.parent == CONF_DIR else {file.parent.name: content}

@@ -4,6 +4,7 @@ import re
 from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from robustgap.config import ERRORS, Attack, MeasureConfig, Plan, Recipe, Task, grid, parsing
 from robustgap.config.compose import Config
@@ -55,13 +56,14 @@ def _measuring(stored: MeasureConfig, config: Config) -> MeasureConfig:
     if config.given("measures"):
         nodes = {name: nodes.get(name, node) for name, node in listed.items()}
     for override in config.overrides_of(["measures"]):
-        _, name, key, *_ = *override.key.lstrip("~").split("."), None, None
+        _, name, key, *_ = *override.key.lstrip("~").split("."), "", ""
         if name and listed.get(name):
             is_setting = key in listed[name] and name in nodes
             nodes[name] = nodes[name] | {key: listed[name][key]} if is_setting else listed[name]
         elif name:
             nodes.pop(name, None)
-    along = {"trajectories": stored.trajectory is not None, "trajectory_measures": None}
+    along: dict[str, Any] = {"trajectories": stored.trajectory is not None}
+    along["trajectory_measures"] = None
     if stored.trajectory is not None and set(stored.trajectory) != set(stored.measures):
         along["trajectory_measures"] = [name for name in stored.trajectory if name in nodes]
     along |= {key: settings[key] for key in grid.TRAJECTORY_KEYS if config.given(key)}

@@ -5,11 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
+from threadpoolctl import threadpool_limits
 
 from robustgap.analysis import trajectory_table
 from robustgap.analysis.cells import frame_text
 from robustgap.analysis.induced_table import collect_induced
 from robustgap.analysis.results_table import ResultsTable, Unsupported, build_results_table
+from robustgap.analysis.stats import correlation
 from robustgap.analysis.study_table import StudyInfo, collect_study
 from robustgap.config import AnalysisSettings, Plan
 from robustgap.report.blocks import Block, Later
@@ -90,8 +92,10 @@ def _last_epochs(rows: ResultsTable) -> ResultsTable:
     return replace(rows.rows(rows.is_last_epoch), notes=(*rows.notes, note))
 
 
+@threadpool_limits.wrap(1)  # the other cores draw the figures
 def _write(findings: Findings, folder: Path, name: str, source: str | None = None) -> str:
     rows, epochs = findings.rows, findings.epochs
+    findings.start(correlation.within, findings.models)
     sections = {
         title: _blocks(parts, findings)
         for title, parts in SECTIONS.items()

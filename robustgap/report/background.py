@@ -1,5 +1,6 @@
 """Do parts of a report on other cores, while this process goes on with the rest."""
 
+import gc
 import multiprocessing
 import os
 import sys
@@ -20,6 +21,7 @@ def start(function: Callable[[Any], T], argument: object) -> Callable[[], T]:
         return lambda: function(argument)
 
     def work(pipe: Connection) -> None:
+        gc.disable()  # the process is short-lived, and collecting would copy all of its memory
         os.nice(5)  # the statistics take longest, so they go first
         with suppress(BaseException):  # `wait` tries again, and so raises the error itself
             pipe.send(function(argument))

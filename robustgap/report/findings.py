@@ -11,9 +11,11 @@ from robustgap.analysis.results_table import ResultsTable, Unsupported
 from robustgap.analysis.stats import correlation
 from robustgap.analysis.study_table import StudyInfo
 from robustgap.formatting import join_words
+from robustgap.report import background
 from robustgap.report.blocks import Column
 
 Statistic = Callable[[ResultsTable], pd.DataFrame]
+Key = tuple[str, str, Statistic]  # with the target and the condition of its models
 SEARCHED, SEARCH_ENDS = ("pacbayes_flat", "pacbayes_mag_flat"), (0.5, 1e5)
 
 
@@ -22,7 +24,8 @@ class Findings:
     rows: ResultsTable  # all rows that pass `where`, even those without a value of the target
     study: StudyInfo | None
     epochs: ResultsTable | None = None  # one row for each run and epoch
-    _computed: dict[tuple[str, str, Statistic], pd.DataFrame] = field(default_factory=dict)
+    _computed: dict[Key, pd.DataFrame] = field(default_factory=dict)
+    _started: dict[Key, Callable[[], pd.DataFrame]] = field(default_factory=dict)
 
     @cached_property
     def models(self) -> ResultsTable:
@@ -40,11 +43,17 @@ class Findings:
             raise Unsupported("The table has no second target. Name one with second_target=.")
         return self.rows.for_target(target)
 
+    def start(self, statistic: Statistic, models: ResultsTable) -> None:
+        """Compute a statistic on another core, for a later `get`."""
+        key = (models.target, models.condition, statistic)
+        self._started[key] = background.start(statistic, models)
+
     def get(self, statistic: Statistic, models: ResultsTable) -> pd.DataFrame:
         """Compute a statistic once, and keep the result for correlations.csv."""
         key = (models.target, models.condition, statistic)
         if key not in self._computed:
-            self._computed[key] = statistic(models)
+            wait = self._started.pop(key, None)
+            self._computed[key] = wait() if wait else statistic(models)
         return self._computed[key]
 
     def total(self, models: ResultsTable) -> pd.DataFrame:

@@ -4,6 +4,7 @@ import base64
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -59,8 +60,8 @@ def write_sections(
 
     earlier, ours = set((read_json(folder / MANIFEST) or {}).get("files", [])), {*files, *data}
     write_json(folder / MANIFEST, {"files": sorted(earlier | ours)})
-    for name, content in files.items():
-        write_bytes(folder / name, content)
+    with ThreadPoolExecutor(16) as pool:  # each write waits for the disk
+        list(pool.map(write_bytes, (folder / name for name in files), files.values()))
     write_bytes(folder / "index.html", page.encode())
     for name in filter(_REPORT_FILE.fullmatch, earlier - ours):
         (folder / name).unlink(missing_ok=True)

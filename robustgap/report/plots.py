@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -15,6 +14,7 @@ import pandas as pd
 from robustgap.analysis.columns import ERRORS, label, ordered
 from robustgap.analysis.results_table import ResultsTable
 from robustgap.analysis.stats.kendall import tau
+from robustgap.report import fonts
 from robustgap.report.blocks import Figure, fixed
 
 # Okabe and Ito's colours, which readers with colour blindness can tell apart.
@@ -24,9 +24,7 @@ GREY = "#999999"
 WIDTH = 6.5  # inches
 MAX_ROWS = 60
 MANY_POINTS = 200
-LAYERS = 8
-# A PDF uses none of these, and parsing them would take a third of a figure's time.
-UNUSED_FONT_TABLES = ["GPOS", "GSUB", "GDEF", "MATH", "kern"]
+LAYERS = 4
 
 _STYLE = {
     "font.size": 8,
@@ -56,10 +54,10 @@ def render(figure: Figure) -> dict[str, bytes]:
     # Importing matplotlib takes a second, and the statistics do not need it.
     import matplotlib.figure
     import matplotlib.style
-    from fontTools.subset import Options
     from matplotlib.backends.backend_agg import FigureCanvasAgg
 
-    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+    style = _STYLE | {"font.family": fonts.families()}
+    with matplotlib.style.context(["default", style]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
         canvas = matplotlib.figure.Figure(figsize=figure.size, dpi=200, layout="constrained")
         FigureCanvasAgg(canvas)
@@ -72,8 +70,7 @@ def render(figure: Figure) -> dict[str, bytes]:
             axis.set_position((left, bottom, width, height))
         png, pdf = io.BytesIO(), io.BytesIO()
         canvas.savefig(png, format="png", pil_kwargs={"compress_level": 4})
-        with patch.object(Options, "_drop_tables_default", UNUSED_FONT_TABLES, create=True):
-            canvas.savefig(pdf, format="pdf", metadata={"CreationDate": None})
+        canvas.savefig(pdf, format="pdf", metadata={"CreationDate": None})
     return {"png": png.getvalue(), "pdf": pdf.getvalue()}
 
 

@@ -10,10 +10,12 @@ import pytest
 from scipy.stats import kendalltau
 
 from robustgap import analysis
-from robustgap.analysis.stats import kendall
+from robustgap.analysis.stats import kendall, resampled_tau
+from robustgap.analysis.stats.resampled_tau import Resamples
 from robustgap.errors import Refusal
 
 FACTORS = ["model", "method", "steps", "aug", "early_stop"]
+ENDS = ["ci_low", "ci_high"]
 
 
 def plain_tau(x, y, variant="b"):
@@ -59,19 +61,35 @@ def test_grouped_tau_equals_a_loop_over_pairs(variant):
         np.testing.assert_allclose(kendall.grouped_tau(x, y, group, variant), expected, atol=1e-12)
 
 
-@pytest.mark.parametrize(("n", "resamples"), [(30, 5), (250, 120), (70_000, 2)])
-def test_weighted_tau_equals_scipy_on_the_repeated_rows(n, resamples):
+@pytest.mark.parametrize(("n", "runs"), [(30, 30), (250, 100), (900, 3), (9000, 40)])
+def test_resampled_tau_equals_scipy_on_the_repeated_rows(n, runs):
     rng = np.random.default_rng(n)
-    x = rng.integers(0, n // 2, n)
-    y = x + rng.integers(0, n // 2, n)
-    weights = rng.poisson(1, (n, resamples))
-    expected = [kendalltau(np.repeat(x, w), np.repeat(y, w))[0] for w in weights.T]
-    np.testing.assert_allclose(kendall.weighted_tau(x, y, weights, "b"), expected, atol=1e-12)
+    x = rng.integers(0, n // 2, n).astype(float)
+    y, run = x + rng.integers(0, n // 2, n), rng.integers(0, runs, n)
+    x[rng.random(n) < 0.1] = np.nan
+    draws = 1 + rng.poisson(1, (runs, 5)) * (rng.random((runs, 5)) < 0.5)
+    draws[0] = 0
+    repeated = ((np.repeat(x, w), np.repeat(y, w)) for w in draws[run].T)
+    expected = [kendalltau(*pair, nan_policy="omit")[0] for pair in repeated]
+    np.testing.assert_allclose(Resamples(y, run, draws, "b").tau(x), expected, atol=1e-12)
 
 
 def test_copies_of_a_row_do_not_shrink_resampled_tau_a():
-    x = np.arange(4.0)
-    assert kendall.weighted_tau(x, x, np.array([[3], [0], [2], [1]]), "a") == 1
+    x = np.arange(4)
+    assert Resamples(x, x, np.array([[3], [0], [2], [1]]), "a").tau(x * 1.0) == 1
+
+
+@pytest.mark.parametrize("variant", "ab")
+def test_with_many_runs_the_first_order_intervals_match_the_exact_ones(monkeypatch, variant):
+    rng, run = np.random.default_rng(0), np.repeat(np.arange(resampled_tau.EXACT_RUNS + 1), 2)
+    gap, noise = rng.normal(size=(2, len(run))) + rng.normal(size=(2, len(run)))[:, run]
+    measures = {"weak": gap + 3 * noise, "strong": gap + noise / 30, "tied": (gap + noise).round()}
+    table = pd.DataFrame({"run_id": run, "gap": gap.round(1), **measures})
+    quick = analysis.total_tau(table, tau=variant, bootstrap=200)
+    monkeypatch.setattr(resampled_tau, "EXACT_RUNS", len(run))
+    exact = analysis.total_tau(table, tau=variant, bootstrap=200)
+    assert list(quick["value"]) == list(exact["value"])
+    assert 0 < (quick[ENDS] - exact[ENDS]).abs().max(axis=None) < 0.001
 
 
 def plain_groups(table, factor):
@@ -253,3 +271,10 @@ def test_reference_values_for_dziugaites_table(test_data):
         for factor, frame in itertools.product(["hp.lr", "hp.model_depth"], [psi, pi]):
             values += [one(frame, measure=measure, factor=factor)[key] for key in ("value", "std")]
         assert [f"{value:.4f}" for value in values] == [f"0.{part}" for part in digits.split()]
+
+
+def test_sign_error_keeps_twelve_pairs_of_all_but_equal_weight():
+    gap = [10, 10.1, 10.2, 16, 16.1, 16.2, 16.3]
+    table = pd.DataFrame({"lr": [1] * 3 + [2] * 4, "seed": [0, 1, 2, 0, 1, 2, 3], "gap": gap})
+    settings = {"factors": ["lr"], "test_size": 4000, "target_unit": "percent"}
+    assert list(analysis.sign_error(table.assign(m=gap), **settings)["n"]) == [1] * 3

@@ -1,5 +1,7 @@
 """95% confidence intervals from a cluster bootstrap, which keeps related rows together."""
 
+from functools import lru_cache
+
 import numpy as np
 from scipy.special import ndtr, stdtrit
 
@@ -12,11 +14,18 @@ _TAIL = 0.025
 
 def draws(clusters: int, settings: AnalysisSettings) -> np.ndarray:
     """How often each cluster (row) is drawn in each resample (column)."""
-    if not clusters:
-        return np.zeros((0, settings.bootstrap), np.int32)
-    generator = np.random.default_rng(settings.analysis_seed)
-    counts = generator.multinomial(clusters, np.full(clusters, 1 / clusters), settings.bootstrap)
-    return np.ascontiguousarray(counts.T, dtype=np.int32)
+    return _draws(clusters, settings.bootstrap, settings.analysis_seed)
+
+
+@lru_cache(16)
+def _draws(clusters: int, resamples: int, seed: int) -> np.ndarray:
+    generator, counts = np.random.default_rng(seed), np.zeros((clusters, resamples), np.uint8)
+    shares = np.full(clusters, 1 / max(1, clusters))
+    for start in range(0, resamples if clusters else 0, 100):  # in parts, to save memory
+        part = counts[:, start : start + 100]
+        part[:] = generator.multinomial(clusters, shares, part.shape[1]).T
+    counts.flags.writeable = False
+    return counts
 
 
 def percentile_interval(value: float, samples: np.ndarray, clusters: int) -> tuple[float, float]:

@@ -13,7 +13,8 @@ from scipy.sparse.csgraph import connected_components
 from robustgap.analysis.columns import FACTORS, ordered
 from robustgap.analysis.results_table import ResultsTable, Unsupported
 from robustgap.analysis.stats import bootstrap
-from robustgap.analysis.stats.kendall import column_taus, weighted_tau
+from robustgap.analysis.stats.kendall import column_taus, joint_ranks
+from robustgap.analysis.stats.resampled_tau import Resamples
 
 COLUMNS = ["measure", "statistic", "factor", "value", "std", "n", "ci_low", "ci_high"]
 MAX_LEVELS = 50  # a factor with more is in effect continuous, so `within` leaves it out
@@ -25,11 +26,11 @@ def tidy(rows: Iterable[dict[str, Any]]) -> pd.DataFrame:
     return frame.astype(dict.fromkeys(["value", "std", "ci_low", "ci_high"], float) | {"n": int})
 
 
-def _weights(models: ResultsTable) -> np.ndarray:
-    """Row weights. Column 0 is the original sample, and each other column resamples its runs."""
+def _resamples(models: ResultsTable, target: str) -> Resamples:
+    """Resample 0 is the original sample."""
     runs = models.runs
-    counts = bootstrap.draws(runs.max(initial=-1) + 1, models.settings)
-    return np.insert(counts, 0, 1, axis=1)[runs]
+    draws = bootstrap.draws(runs.max(initial=-1) + 1, models.settings)
+    return Resamples(models[target], runs, np.insert(draws, 0, 1, axis=1), models.settings.tau)
 
 
 def _estimate(taus: np.ndarray, runs: np.ndarray) -> dict[str, float]:
@@ -44,11 +45,11 @@ def total(models: ResultsTable) -> pd.DataFrame:
 
 def resampled(models: ResultsTable) -> pd.DataFrame:
     """`total`, with each measure's tau in every resample and its number of runs."""
-    weights, runs, y = _weights(models), models.runs, models[models.target]
+    resamples, runs = _resamples(models, models.target), models.runs
     rows, strengths, samples, counts = [], {}, [], []
     for measure in models.measures:
         keep = ~np.isnan(models[measure])
-        taus = weighted_tau(models[measure][keep], y[keep], weights[keep], models.settings.tau)
+        taus = resamples.tau(models[measure])
         estimate = _estimate(taus, runs[keep])
         rows.append({"measure": measure, "statistic": "total", **estimate})
         samples.append(taus[1:])
@@ -87,21 +88,20 @@ def within(models: ResultsTable) -> pd.DataFrame:
 
 def partial(models: ResultsTable) -> pd.DataFrame:
     """Kendall's partial tau given the control column."""
-    control, variant = models.settings.control, models.settings.tau
+    control = models.settings.control
     if control is None or not models.has(control) or control == models.target:
         raise Unsupported(
             f"Partial tau cannot hold {control} fixed, because it has no values or is the target. "
             "Set control= to another column."
         )
     models = models.rows(~np.isnan(models[control]))
-    weights, runs, y, z = _weights(models), models.runs, models[models.target], models[control]
-    yz_all_rows = weighted_tau(y, z, weights, variant)
+    runs, y, z = models.runs, _resamples(models, models.target), _resamples(models, control)
+    yz_all_rows = y.tau(models[control])
     rows = []
     for measure in models.measures:
         keep = ~np.isnan(models[measure])
-        x, drawn = models[measure][keep], weights[keep]
-        xy, xz = (weighted_tau(x, other[keep], drawn, variant) for other in (y, z))
-        yz = yz_all_rows if keep.all() else weighted_tau(y[keep], z[keep], drawn, variant)
+        xy, xz = y.tau(models[measure]), z.tau(models[measure])
+        yz = yz_all_rows if keep.all() else y.tau(np.where(keep, models[control], np.nan))
         unexplained = (1 - xz**2) * (1 - yz**2)
         taus = (xy - xz * yz) / np.sqrt(np.where(unexplained > 1e-12, unexplained, np.nan))
         row = {"measure": measure, "statistic": "partial", "factor": control}
@@ -116,8 +116,10 @@ def require_factors(models: ResultsTable) -> None:
 
 def group_ids(levels: pd.DataFrame, keys: Iterable[str]) -> np.ndarray:
     """Each row's group, numbered from 0. The rows of a group have the same levels of `keys`."""
-    keys = list(keys)
-    return levels.groupby(keys).ngroup().to_numpy() if keys else np.zeros(len(levels), int)
+    group = np.zeros(len(levels), int)
+    for key in keys:
+        group = joint_ranks(group, pd.factorize(levels[key].to_numpy(), sort=True)[0])
+    return group
 
 
 def comparable(models: ResultsTable, factor: str) -> pd.DataFrame:
@@ -188,8 +190,11 @@ def psi(models: ResultsTable) -> pd.DataFrame:
             if used.any():
                 member = np.unique(cluster[used], return_inverse=True)[1]
                 sums, sizes = np.bincount(member, taus[used]), np.bincount(member).astype(float)
-                # einsum adds in a fixed order. With BLAS, the result depends on the thread count.
-                total, count = (np.einsum("i,ij->j", v, draws(len(sums))) for v in (sums, sizes))
+                # einsum adds in a fixed order. With BLAS, the rounding depends on the threads.
+                total, count = (
+                    np.einsum("i,ij->j", sums, draws(len(sums))),
+                    sizes @ draws(len(sums)),
+                )
                 interval = bootstrap.score_interval(row["value"], total / count, len(sums))
                 row["ci_low"], row["ci_high"] = interval
             rows.append(row)

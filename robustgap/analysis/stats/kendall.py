@@ -1,4 +1,4 @@
-"""Kendall's tau for many groups or many resamples at once, in O(n log n).
+"""Kendall's tau for many groups at once, in O(n log n).
 
 scipy computes one tau per call, and a report needs a few hundred thousand taus.
 """
@@ -8,10 +8,13 @@ import numpy as np
 
 def ranks(values: np.ndarray) -> np.ndarray:
     """Dense ranks from 0. Infinite values rank first or last."""
+    if values.dtype.kind == "i" and len(values) and np.ptp(values) < 4 * len(values):
+        values = values - values.min()  # counting is faster than sorting
+        return np.cumsum(np.bincount(values) > 0)[values] - 1
     return np.unique(values, return_inverse=True)[1]
 
 
-def _joint_ranks(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+def joint_ranks(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return ranks(first * (second.max(initial=0) + 1) + second)
 
 
@@ -31,15 +34,12 @@ def below(x: np.ndarray, weights: np.ndarray) -> np.ndarray:
     return _prefix_sums(weights[order])[np.searchsorted(x[order], x)]
 
 
-def below_both(
-    x: np.ndarray, y: np.ndarray, weights: np.ndarray, group: np.ndarray | int = 0
-) -> np.ndarray:
-    """Like `below`, but for the rows in the same group that have a lower x and a lower y."""
+def below_both(x: np.ndarray, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Like `below`, but for the rows that have a lower x and a lower y."""
     result = np.zeros_like(weights)
     bits = int(y.max(initial=0)).bit_length()
     # Sort ties in x by descending y, so that they are never counted as lower in both.
-    order = np.argsort(((group * (x.max(initial=0) + 1) + x) << bits) - y)
-    y = (group << bits) + y
+    order = np.argsort((x << bits) - y)
     # Radix pass: for each bit of y, rows with the same higher bits form a block, sorted by x.
     # Within a block, a row whose bit is 1 is above all earlier rows whose bit is 0.
     for bit in reversed(range(bits)):
@@ -52,7 +52,7 @@ def below_both(
     return result
 
 
-def _tau(
+def tau_of_counts(
     concordant: np.ndarray, pairs: np.ndarray, tied: list[np.ndarray], variant: str
 ) -> np.ndarray:
     """Tau from counts of pairs; `tied` counts the pairs tied in x, in y and in both."""
@@ -62,12 +62,30 @@ def _tau(
     return (concordant - discordant) / np.where((untied_x > 0) & (untied_y > 0), scale, np.nan)
 
 
+def _concordant(x: np.ndarray, y: np.ndarray, group: np.ndarray, groups: int) -> np.ndarray:
+    """The sums of `below_both` by group, without weights. That makes it three times as fast."""
+    bits, counts = int(y.max(initial=0)).bit_length(), np.zeros(groups)
+    key = ((group << bits) + y)[np.argsort((x << bits) - y)]
+    for bit in reversed(range(bits)):
+        block, high = key >> bit + 1, key & 1 << bit > 0
+        starts = np.flatnonzero(np.diff(block, prepend=-1))
+        lows = np.cumsum(~high)
+        before = (lows - ~high)[starts] * np.add.reduceat(high, starts, dtype=int)
+        pairs = np.add.reduceat(lows * high, starts) - before
+        counts += np.bincount(key[starts] >> bits, pairs, groups)
+        key = np.concatenate([key.compress(~high), key.compress(high)])  # blocks stay in one piece
+    return counts
+
+
 def grouped_tau(x: np.ndarray, y: np.ndarray, group: np.ndarray, variant: str) -> np.ndarray:
     """Tau within each group 0, 1, ...; NaN where it is undefined. NaN rows are dropped."""
-    groups = group.max(initial=-1) + 1
-    keep = ~(np.isnan(x) | np.isnan(y))
-    group = group[keep]
-    x, y = _joint_ranks(group, ranks(x[keep])), _joint_ranks(group, ranks(y[keep]))
+    return column_taus(x[:, None], y, group, variant)[0]
+
+
+def _ranked_taus(
+    x: np.ndarray, y: np.ndarray, group: np.ndarray, groups: int, variant: str
+) -> np.ndarray:
+    x, y = joint_ranks(group, x), joint_ranks(group, y)
 
     def tied(key: np.ndarray) -> np.ndarray:
         return np.bincount(group, (np.bincount(key)[key] - 1) / 2, groups)
@@ -77,41 +95,21 @@ def grouped_tau(x: np.ndarray, y: np.ndarray, group: np.ndarray, variant: str) -
         np.minimum.at(lowest, group, key)
         return key - lowest[group]
 
-    lower = below_both(from_zero(x), from_zero(y), np.ones((len(x), 1)), group)
-    concordant = np.bincount(group, lower[:, 0], groups)
-    return _tau(concordant, tied(group), [tied(x), tied(y), tied(_joint_ranks(x, y))], variant)
+    concordant = _concordant(x, from_zero(y), group, groups)
+    return tau_of_counts(
+        concordant, tied(group), [tied(x), tied(y), tied(joint_ranks(x, y))], variant
+    )
 
 
 def column_taus(x: np.ndarray, y: np.ndarray, group: np.ndarray, variant: str) -> np.ndarray:
     """`grouped_tau` for each column of x. The result has one row per column."""
     columns, groups = x.shape[1], group.max(initial=-1) + 1
     group = (groups * np.arange(columns)[:, None] + group).ravel()
-    return grouped_tau(x.T.ravel(), np.tile(y, columns), group, variant).reshape(columns, groups)
-
-
-def weighted_tau(x: np.ndarray, y: np.ndarray, weights: np.ndarray, variant: str) -> np.ndarray:
-    """Tau for each column of `weights`, which counts each row's draws. x and y must not be NaN."""
-    x, y = ranks(x), ranks(y)
-    drawn = weights.sum(axis=0)
-    weights = weights.astype(np.min_scalar_type(drawn.max()))  # memory bandwidth is the limit
-
-    def dot(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-        return np.einsum("ij,ij->j", first, second, dtype=float)
-
-    # A row and its own copy do not count as a pair, because such ties would shrink tau-a.
-    copies = dot(weights, weights)
-
-    def tied(key: np.ndarray) -> np.ndarray:
-        if key.max(initial=-1) + 1 == len(key):
-            return np.zeros_like(copies)
-        order = np.argsort(key, kind="stable")
-        edges = np.searchsorted(key[order], np.arange(key.max() + 2))
-        sums = np.diff(_prefix_sums(weights[order])[edges], axis=0)
-        return (dot(sums, sums) - copies) / 2
-
-    pairs = (drawn.astype(float) ** 2 - copies) / 2
-    concordant = dot(weights, below_both(x, y, weights))
-    return _tau(concordant, pairs, [tied(x), tied(y), tied(_joint_ranks(x, y))], variant)
+    keep = ~(np.isnan(x.T) | np.isnan(y)).ravel()
+    x, y = np.array([ranks(column) for column in x.T], int).ravel(), np.tile(ranks(y), columns)
+    return _ranked_taus(x[keep], y[keep], group[keep], groups * columns, variant).reshape(
+        columns, groups
+    )
 
 
 def tau(x: np.ndarray, y: np.ndarray, variant: str) -> float:

@@ -33,11 +33,15 @@ def cmi(models: ResultsTable) -> pd.DataFrame:
     for group, start in zip(groups, edges, strict=False):
         member[np.arange(len(models)), start + group] = 1
 
-    rows, given = [], []
+    rows, given, all_below = [], [], below(ranks(models[models.target]), member)
     for measure in models.measures:
         keep = ~np.isnan(models[measure])
         x, y, cells = ranks(models[measure][keep]), ranks(models[models.target][keep]), member[keep]
-        lower = below(y, cells), below(x, cells), below_both(x, y, cells)
+        lower = (
+            all_below if keep.all() else below(y, cells),
+            below(x, cells),
+            below_both(x, y, cells),
+        )
         scores = {}
         for chosen, start, end in zip(sets, edges, edges[1:], strict=False):
             inside = cells[:, start:end].T.astype(float)

@@ -10,9 +10,9 @@ from robustgap.analysis.columns import label
 from robustgap.analysis.results_table import Unsupported
 from robustgap.analysis.stats import correlation
 from robustgap.formatting import join_words, plural
-from robustgap.report import background, plots
+from robustgap.report import plots
 from robustgap.report.blocks import Block, Column, Later, Table
-from robustgap.report.findings import Findings, Statistic, estimate_column, measure_column
+from robustgap.report.findings import Findings, estimate_column, measure_column
 from robustgap.report.sections import runs_and_data
 from robustgap.report.sections.headline import (
     against_baseline,
@@ -107,13 +107,12 @@ def ranking(findings: Findings) -> Iterator[Block]:
 
 
 def by_level(findings: Findings) -> Iterator[Later]:
-    wait = background.start(correlation.within, findings.models)
-    yield lambda: _level_table(findings, lambda _: wait())
+    yield lambda: _level_table(findings)
 
 
-def _level_table(findings: Findings, statistic: Statistic) -> Iterator[Block]:
+def _level_table(findings: Findings) -> Iterator[Block]:
     models = findings.models
-    within = findings.get(statistic, models).dropna(subset="value")
+    within = findings.get(correlation.within, models).dropna(subset="value")
     if within.empty:
         return
     keys = within.assign(level=pd.factorize(within["factor"])[0], weak=-within["value"].abs())

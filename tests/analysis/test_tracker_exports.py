@@ -1,0 +1,79 @@
+"""Tables from experiment trackers, and the columns that have a special meaning."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.stats import kendalltau
+
+from robustgap import analysis
+from robustgap.analysis.model_table import write_model_table
+from robustgap.errors import Refusal
+
+
+@pytest.fixture
+def finished():
+    rng = np.random.default_rng(0)
+    gap = rng.uniform(5, 30, 12).round(1)
+    design = {"lr": [0.1, 0.01, 0.001] * 4, "rng": np.repeat(range(4), 3)}
+    return pd.DataFrame(design | {"gap": gap, "norm": gap + rng.normal(0, 4, 12)})
+
+
+@pytest.mark.parametrize(
+    "state, words, prefixes, bookkeeping",
+    [
+        ("State", ("finished", "crashed"), ("", ""), ["Runtime", "_timestamp", "_step"]),
+        ("Status", ("FINISHED", "FAILED"), ("", ""), ["Duration", "Experiment ID"]),
+        ("status", ("FINISHED", "RUNNING"), ("params.", "metrics."), ["start_time"]),
+    ],
+)
+def test_bookkeeping_is_not_ranked_and_a_crashed_run_is_left_out(
+    tmp_path, finished, state, words, prefixes, bookkeeping
+):
+    table = pd.concat([finished, pd.DataFrame([{"lr": 0.1, "rng": 9, "gap": 0.0, "norm": 99}])])
+    table = table.drop(columns="rng").rename(columns={"lr": f"{prefixes[0]}lr"})
+    table = table.rename(columns={"gap": f"{prefixes[1]}gap"})
+    table = table.assign(seed=range(13), **dict.fromkeys(bookkeeping, range(13)))
+    table.assign(**{state: [words[0]] * 12 + [words[1]]}).to_csv(tmp_path / "t.csv", index=False)
+    read = analysis.read_table(tmp_path / "t.csv")
+    (row,) = analysis.total_tau(read, factors=["lr"]).itertuples()
+    assert (row.measure, row.n) == ("norm", 12)
+    assert row.value == pytest.approx(kendalltau(finished.norm, finished.gap).statistic)
+    assert analysis.total_tau(read, ["norm"], roles={"state": "none"})["n"][0] == 13
+
+
+def test_the_left_out_run_is_counted_and_named(tmp_path, finished):
+    table = finished.assign(Name=list("abcdefghijkl"), State=["killed"] + ["finished"] * 11)
+    said = analysis.write_report(table, tmp_path)
+    assert "1 row (1 killed), namely a" in said
+    assert "1 row (1 killed), namely a" in (tmp_path / "index.html").read_text()
+
+
+def test_a_setting_names_the_seed(finished):
+    with pytest.raises(Refusal, match="same factors and seed"):
+        analysis.psi(finished, factors=["lr"])
+    named = analysis.psi(finished, factors=["lr"], roles={"seed": "rng"})
+    expected = analysis.psi(finished.rename(columns={"rng": "seed"}), factors=["lr"])
+    pd.testing.assert_frame_equal(named, expected)
+    assert list(named["n"]) == [4]
+    with pytest.raises(Refusal, match="roles.sede.*'seed'"):
+        analysis.psi(finished, roles={"sede": "rng"})
+
+
+@pytest.mark.parametrize("units", ["-,,%,a.u.", ",,[%],[nats]", ",,(percent),"])
+def test_a_row_of_units_is_not_a_model(tmp_path, finished, units):
+    header, *rows = finished.to_csv(index=False).splitlines()
+    (tmp_path / "t.csv").write_text("\n".join([header, units, *rows]))
+    pd.testing.assert_frame_equal(
+        analysis.read_table(tmp_path / "t.csv"), finished, check_dtype=False
+    )
+
+
+def test_the_users_columns_survive_a_new_measure(tmp_path):
+    path = tmp_path / "table.csv"
+    rows = [{"run_id": f"00{i}", "checkpoint": f"{i}.pt", "gap": i} for i in range(3)]
+    write_model_table(path, rows)
+    edited = pd.read_csv(path, dtype=str).assign(note=["007", "", "a, b"])
+    edited[::-1].to_csv(path, index=False)
+    write_model_table(path, [row | {"path_norm": 1} for row in rows])
+    table = pd.read_csv(path, dtype=str, keep_default_na=False)
+    assert list(table.note) == ["007", "", "a, b"] and list(table.path_norm) == ["1"] * 3
