@@ -140,6 +140,10 @@ def test_calibrating_prices_a_study_whose_dry_run_then_lists_what_is_left(tmp_pa
     assert after["calibrated"] and all(hours > 0 for hours in after["hours_by_stage"].values())
     assert after["device_hours"] == pytest.approx(sum(after["hours_by_stage"].values()))
     assert not dry_run("model.width=8")["calibrated"]
+    budget = 0.99 * after["device_hours"]
+    part = dry_run(f"budget.hours={budget:.10f}")
+    assert part["run_ids"] == after["run_ids"][:1] and part["device_hours"] <= budget
+    assert dry_run("dataset.limit=64")["device_hours"] < after["device_hours"]
 
     said = run("study", *study, cwd=tmp_path)
     assert [line.split()[1] for line in said.splitlines() if line[:1] == "["] == after["run_ids"]

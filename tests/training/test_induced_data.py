@@ -1,5 +1,6 @@
 import dataclasses
 import os
+import re
 import signal
 import time
 
@@ -135,14 +136,19 @@ def test_a_study_killed_inside_an_ide_resumes_to_the_same_report(tmp_path):
         os.killpg(process.pid, signal.SIGKILL)
     assert "incomplete" in run("analyze", "study=tian_small", cwd=tmp_path)
 
-    assert "robust gap and IDE test error" in run("study", *args, cwd=tmp_path)
+    said = run("study", *args, "trajectories=true", cwd=tmp_path)
     report = tmp_path / "outputs/reports/tian_small"
+    page = (report / "index.html").read_text()
+    assert "robust gap and IDE test error" in said and "<h2>Tracking</h2>" in page
+    assert re.search(
+        "Yes, all three|No, none|Only in part|no answer yet", page.partition("<figure")[0]
+    )
     table = pd.read_csv(report / "table.csv")
     columns = ["gap", "local_dispersion", "ide_train_error", "ide_test_error", "control_gap"]
     np.testing.assert_allclose(table[columns], expected[columns], rtol=1e-9)
     assert table[columns].notna().all(axis=None) and len(table) == 8
     assert not any(tmp_path.glob("outputs/runs/*/induced"))
-    assert {path.name[:7] for path in report.glob("figures/*.pdf")} == {
+    assert {path.name[:7] for path in report.glob("figures/figure*.pdf")} == {
         f"figure{n}" for n in (1, 2, 3, 4)
     }
     taus = pd.read_csv(report / "correlations.csv").set_index(["measure", "target", "epochs"])

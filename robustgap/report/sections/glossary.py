@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from robustgap.analysis.columns import label
+from robustgap.analysis.columns import LOST, label
 from robustgap.report.blocks import Block, Glossary
 from robustgap.report.findings import Findings
 
@@ -49,6 +49,7 @@ MEASURES = {
     "hessian_trace": "The trace of the Hessian of the loss with respect to the weights.",
     "weight_curvature_index": "The sum over layers of the weights' norm times the square root of "
     "that layer's Hessian trace, on attacked images.",
+    "robust_acc_lost": "The robust test accuracy at a run's best epoch minus that at its last.",
     "local_dispersion": "How far apart the attack sends two slightly noisy copies of a test image.",
 }
 
@@ -56,7 +57,8 @@ MEASURES = {
 def terms(findings: Findings) -> Iterator[Block]:
     models, entries = findings.rows, dict(TERMS)
     own = findings.study.descriptions if findings.study else {}
-    for name in [*models.measures, *filter(models.has, ("train_robust_error", "test_robust_acc"))]:
+    others = "train_robust_error", "test_robust_acc", LOST
+    for name in [*models.measures, *filter((findings.epochs or models).has, others)]:
         text = MEASURES.get(name.removesuffix("_pgd"))
         if text and name.endswith("_pgd"):
             text += " It is computed on attacked images."

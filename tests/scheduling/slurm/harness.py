@@ -105,10 +105,10 @@ class Desk:
         tags = f"grid.method.tag=[{','.join(map(str, range(runs)))}]"
         return f"--config-dir={self.conf}", "study=tiny", tags, *more
 
-    def start_order(self, runs):
+    def start_order(self, runs, *more):
         """The tags, in the order in which their runs start."""
-        order = json.loads(self.study(runs, "dry_run=true", "json=true"))["run_ids"]
-        listed = json.loads(self.run("status", *self.arguments(runs), "json=true"))["runs"]
+        order = json.loads(self.study(runs, *more, "dry_run=true", "json=true"))["run_ids"]
+        listed = json.loads(self.run("status", *self.arguments(runs, *more), "json=true"))["runs"]
         tags = {run["id"]: run["labels"]["method.tag"] for run in listed}
         return [tags[run_id] for run_id in order]
 

@@ -17,8 +17,9 @@ ON_CPUS = "cluster=slurm", "device=cpu"
 
 
 def test_interrupted_and_edited_while_queued_a_study_gives_the_local_table(desk, slurm):
-    arguments = 10, *ON_CPUS, "measures=basic", "cluster.runs_per_job=2"
-    order = desk.start_order(10)
+    along = "measures=basic", "keep_epochs=[2]", "trajectories=true"
+    arguments = 10, *ON_CPUS, *along, "cluster.runs_per_job=2"
+    order = desk.start_order(10, *along)
     desk.study(*arguments, "cluster.hold=true")
     training = slurm.jobs("train-")
     assert len(training) == 5 and len(set(slurm.jobs("train-", "%F"))) == 2
@@ -64,10 +65,11 @@ def test_interrupted_and_edited_while_queued_a_study_gives_the_local_table(desk,
     assert not list(desk.out.glob("runs/*/weights/state*"))
 
     study_file.write_text(original)
-    desk.study(10, "measures=basic", "out=local", "threads=1", "cluster.workers=1")
-    table = (desk.out / "reports/tiny/table.csv").read_text()
-    assert table == (desk.folder / "local/reports/tiny/table.csv").read_text()
-    assert len(table.splitlines()) == 21
+    desk.study(10, *along, "out=local", "threads=1", "cluster.workers=1")
+    for name in "table.csv", "trajectories.csv":
+        table = (desk.out / "reports/tiny" / name).read_text()
+        assert table == (desk.folder / "local/reports/tiny" / name).read_text()
+        assert len(table.splitlines()) == 21
 
 
 def test_failures_are_named_block_nothing_and_alone_are_retried(desk, slurm):
