@@ -29,6 +29,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         data = args.data or noise(Path(folder) / "noise.npz")
         given = "study=cifar_small", "dataset=npz", f"dataset.path={data}", "threads=1"
+        given += "measures=kim2023", "trajectories=false", "trajectory_measures=null"
         composed = compose("study", parse_command_line([*given, *RUN, *args.overrides]).overrides)
         tasks = grid.expand(composed).tasks
         runtime = dataclasses.replace(parse_runtime(composed.settings), out=Path(folder))

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Literal
 
 from robustgap import cli
-from robustgap.config import Plan, grid
+from robustgap.config import Plan, conf_files, grid
 from robustgap.config.compose import Config
 from robustgap.config.parsing import parse_runtime
 from robustgap.config.schema import Flag, parse
@@ -30,6 +30,12 @@ Kinds = tuple[Literal["best", "last", "kept"], ...]
 
 def prune(config: Config) -> None:
     settings = config.settings
+    # Other commands narrow a study like this. Ignoring it here would remove too much.
+    for override in (one for one in config.overrides if one.root not in (*KEYS, "import_paths")):
+        raise Refusal(
+            f"`prune` has no setting {override.key}, so nothing was removed. Choose the runs with "
+            "a filter such as where='seed == 0', and the checkpoints with 'weights=[last,kept]'."
+        )
     out, confirm = parse_runtime(settings).out, parse(Flag, settings["confirm"], "confirm")
     kinds = parse(Kinds, settings["weights"], "weights")
     if settings["name"] is None:
@@ -52,7 +58,10 @@ def _chosen(plan: Plan, where: str | None, out: Path) -> set[str]:
     from robustgap.queries import runs
 
     table = runs(out, plan.name)
-    matches = table.assign(matches=filter_rows(table, where)).groupby("run_id")["matches"].all()
+    by_run = filter_rows(table, where).groupby(table["run_id"])
+    matches = by_run.all()
+    if partly := int((by_run.any() & ~matches).sum()):
+        print(f"Left out: {plural(partly, 'run')} of which only some checkpoints pass the filter.")
     return set(matches.index[matches])
 
 
@@ -85,7 +94,7 @@ def _prune(plans: list[Plan], ids: set[str], kinds: Kinds, out: Path, confirm: b
 
 
 def main() -> None:
-    cli.run("prune", prune, __doc__, KEYS)
+    cli.run("prune", prune, __doc__, KEYS, also=lambda _: conf_files.known_keys())
 
 
 if __name__ == "__main__":

@@ -106,6 +106,8 @@ def _rows(
         facts["early_stop"] = EARLY_STOP.get(checkpoint)
         for cell in (cell for cell in reversed(cells) if cell.checkpoint == checkpoint):
             facts |= cell.levels
+        if recipe.induced:
+            facts |= {"epoch": None, "parent_epoch": recipe.induced.epoch}
         facts |= {"seed": recipe.seed, "selected_on": recipe.selection.split}
         facts |= {"eps": recipe.selection.attack.eps, "flags": " ".join(status.flags)}
         if not status.is_trained or result is None:

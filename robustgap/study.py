@@ -78,7 +78,7 @@ def _plan(config: Config, out: Path) -> Plan:
     name = grid.study_name(config)
     is_described = config.choices["study"] or config.overrides_of(["grid"])
     stored = None if is_described else load_plan(out, name)
-    changes = changes_to_runs(config)
+    changes = changes_to_runs(stored, config) if stored else []
     if stored and not changes:
         return updated_plan(stored, config)
     if stored and len(stored.tasks) > 1:
@@ -112,7 +112,7 @@ def _run_here(plan: Plan, runtime: Runtime, site: cluster.Local) -> int:
 
 
 def main() -> None:
-    cli.run("study", study, __doc__, KEYS)
+    cli.run("study", study, __doc__, KEYS, also=lambda _: ["paper_grid"])
 
 
 if __name__ == "__main__":

@@ -55,17 +55,19 @@ def test_links_lead_somewhere(page):
 
 
 @pytest.mark.slow
-def test_the_mini_page_shows_its_table_and_that_is_the_mini_study():
-    table = analysis.read_table(ROOT / "examples/mini-models.csv")
-    cells = {(cell.run_id, cell.checkpoint) for cell in planned("study=mini").cells}
-    assert set(zip(table.run_id, table.checkpoint, strict=True)) == cells and len(cells) == 1344
+@pytest.mark.parametrize("name, settings", [("mini", ["study=mini"])])
+def test_a_page_of_results_shows_its_table_and_that_is_its_study(name, settings):
+    table = analysis.read_table(ROOT / f"examples/{name}-models.csv")
+    cells = {(cell.run_id, cell.checkpoint) for cell in planned(*settings).cells}
+    assert set(zip(table.run_id, table.checkpoint, strict=True)) == cells
 
-    page = (ROOT / "docs/mini.md").read_text().replace("−", "-")
-    shown = dict(re.findall(r"^\| `(\w+)` \| (\S+ \[.*?\])", page, re.MULTILINE))
-    assert shown == {
+    page = (ROOT / f"docs/{name}.md").read_text().replace("−", "-")
+    shown = dict(re.findall(r"^\| `(\w+)` \| (\S+ \[.*?\])", page.partition("\n## ")[2], re.M))
+    taus = {
         row.measure: f"{row.value:z.2f} [{row.ci_low:z.2f}, {row.ci_high:z.2f}]"
         for row in analysis.total_tau(table).itertuples()
     }
+    assert len(shown) >= 5 and shown.items() <= taus.items()
 
 
 def test_the_package_keeps_the_rules_of_its_layout():

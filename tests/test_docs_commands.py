@@ -46,8 +46,9 @@ SHRINK = {
     r"^study(?!.*method=).*study=demo": "grid.method=[standard,at]",
     r"^study.*study=(demo|mini)": "optimizer=sgd aug=none early_stop=on",
     r"^study.*study=mini": "method=at batch_size=32 extra_data=none",
-    r"^study.*study=cifar_small": "model=tiny_cnn early_stop=on",
-    r"^study.*study=dispersion_cure": "model.depth=2 measures=dispersion",
+    r"^study.*study=cifar_small": "model=tiny_cnn early_stop=on budget.runs=3",
+    r"^study.*(study=cifar_small|trajectories=)": "trajectory_measures=[average_ce]",
+    r"^study.*study=dispersion_cure": "model.depth=2 budget.runs=3",
     r"^study.*study=recipes": "schedule=cosine averaging=ema label_smoothing=0.1 early_stop=on",
     r"^study.*study=tian_": "induced.epochs=1",
 }

@@ -43,6 +43,7 @@ def make_files(folder):
         ),
         ("train dataset=digits -m seed=range(0,10000000)", "limit is 10,000"),
         ("train dataset=digits epochs=1000000000 keep_epochs=1", "100,000"),
+        ("study study=tian_small induced.epochs=1000000000 dry_run=true", "induced.epochs"),
         ("train dataset=digits model.width=1000000", "limit"),
         ("study study=demo bootstrap=1000000000", "100000."),
         ("analyze table=huge.csv", "20,000,000,000 bytes"),

@@ -70,6 +70,7 @@ def test_runs_has_the_rows_of_the_table_and_the_unmeasured_checkpoints(out):
     assert len(table) == 12 and set(table.state) == {"done"}
     assert list(kept.epoch) == [1] * 4 and kept.gap.isna().all()
     assert len(robustgap.runs(out, name="mine")) == 8
+    assert set(analysis.total_tau(table)["n"]) == {8}
 
     shutil.rmtree(out / "studies")  # as for runs of `train`, which no study lists
     columns = ["run_id", "checkpoint", "model", "method", "gap"]
@@ -124,7 +125,7 @@ def test_a_plug_in_model_is_loaded_only_if_the_caller_names_it(out, monkeypatch)
 
 def test_a_wrong_id_or_checkpoint_is_named(out):
     one = run_of(out, "tiny_cnn", "trades")
-    assert not robustgap.load_model(one.id, 1, out).training
+    assert not robustgap.load_model(one.id, 1.0, out).training
     with pytest.raises(Refusal, match="no checkpoint 'bset'.*'best'"):
         robustgap.load_model(one.id, "bset", out)
     for function in robustgap.load_model, robustgap.history:
@@ -139,6 +140,9 @@ def test_prune_shows_first_keeps_all_results_and_says_what_is_gone(out):
     said = run("prune", "name=mine", cwd=out.parent)
     assert "Would remove" in said and "4 runs" in said and files(out) == before
 
+    assert "no setting seed" in refused(
+        "prune", "name=mine", "seed=1", "confirm=true", cwd=out.parent
+    )
     trades = run_of(out, "tiny_cnn", "trades")
     run(
         "prune",
@@ -266,9 +270,9 @@ def test_an_unknown_recipe_key_means_a_later_version(out):
 
 
 def test_a_name_alone_means_the_stored_study(out):
-    args = f"--config-dir={PLUGINS}", "name=mine", "dry_run=true"
+    args = f"--config-dir={PLUGINS}", "name=mine", "dry_run=true", "model._target_=my_parts.mlp"
     plan = json.loads(run("study", *args, "measures=basic", "json=true", cwd=out.parent))
     assert (plan["trainings"], plan["trainings_left"]) == (4, 0)
     assert "epochs=9 cannot apply" in refused("study", *args, "epochs=9", cwd=out.parent)
-    said = run("study", *args, "study=demo", cwd=out.parent)
+    said = run("study", "name=mine", "dry_run=true", "study=demo", cwd=out.parent)
     assert "replace the stored plan of study mine: 28 runs added and 4 runs dropped" in said

@@ -21,7 +21,7 @@ ERRORS = (
     *("train_autoattack_error", "test_autoattack_error", "gap_autoattack", LOST),
 )
 UNNAMED = "Unnamed: "  # read_table's prefix for a column without a name, usually a saved index
-_TRACKER_PREFIX = re.compile(r"^((config|params|metrics|summary)[./]|(params|user_attrs)_)")
+TRACKER_PREFIX = re.compile(r"^((config|params|metrics|summary)[./]|(params|user_attrs)_)")
 
 
 def find(name: str, columns: Iterable[str]) -> str | None:
@@ -29,7 +29,7 @@ def find(name: str, columns: Iterable[str]) -> str | None:
     columns = list(columns)
     if name in columns:
         return name
-    for key in _normalize, _snake_case, lambda text: _TRACKER_PREFIX.sub("", _snake_case(text)):
+    for key in _normalize, _snake_case, lambda text: TRACKER_PREFIX.sub("", _snake_case(text)):
         matches = [column for column in columns if key(column) == key(name)]
         if len(matches) == 1:
             return matches[0]

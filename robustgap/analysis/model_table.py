@@ -4,8 +4,10 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
+import pandas as pd
+
 from robustgap.analysis.cells import csv_text
-from robustgap.analysis.columns import BOOKKEEPING, ERRORS, UNNAMED, text
+from robustgap.analysis.columns import ERRORS, UNNAMED, text
 from robustgap.analysis.table_reader import read_table
 from robustgap.config.manifest_rows import NOT_FACTORS, column_key, is_setting
 from robustgap.config.parsing import MEASURE_FILES, built_in_measures
@@ -59,31 +61,34 @@ def write_model_table(path: Path, rows: Sequence[Mapping[str, object]]) -> None:
     """Write the table, and keep the columns that the user has added to the one before."""
     columns = list(dict.fromkeys(column for row in rows for column in row))
     record = path.with_name(OUR_COLUMNS)
-    ours = {*columns, *(read_json(record) or {"columns": _usual_columns()}).get("columns", ())}
-    written = {"columns": list(columns)}
+    known, written = (read_json(record) or {}).get("columns"), {"columns": list(columns)}
+    ours = {*columns, *(known or _usual_columns())}
     if path.exists():
         try:
-            rows, is_whole = _with_added_columns(path, rows, columns, ours)
+            old = read_table(path, as_text=True)
+            rows, is_whole = _with_added_columns(old, rows, columns, ours)
+            # Without a record, a column with one of our names may still be the user's.
+            dropped = [name for name in old if name in ours and name not in columns]
+            is_whole &= bool(known) or not dropped
         except Refusal:
             is_whole = False
         if not is_whole:
             backup = path.with_name(f"{dated_name('table')}.csv")
             write_bytes(backup, path.read_bytes())
-            warn_once(f"Some of your additions to {path} have no place now. See {backup.name}.")
+            warn_once(f"Some cells of {path} have no place in the new table. See {backup.name}.")
     write_text(path, csv_text([columns, *([row.get(name) for name in columns] for row in rows)]))
     write_json(record, written)
 
 
 def _usual_columns() -> list[str]:
     """Release 0.1 did not record which columns it wrote."""
-    return [*BOOKKEEPING, *ERRORS, *built_in_measures(*MEASURE_FILES)]
+    return [*ERRORS, *built_in_measures(*MEASURE_FILES)]
 
 
 def _with_added_columns(
-    path: Path, rows: Sequence[Mapping[str, object]], columns: list[str], ours: set[str]
+    old: pd.DataFrame, rows: Sequence[Mapping[str, object]], columns: list[str], ours: set[str]
 ) -> tuple[list[dict[str, object]], bool]:
     """Insert the user's columns into `columns` and the rows. Also say whether every cell fits."""
-    old = read_table(path, as_text=True)
     added = [name for name in old if name not in ours and not name.startswith(UNNAMED)]
     for before, name in zip([None, *old], old, strict=False):
         if name in added:

@@ -166,6 +166,10 @@ def _follows_runs(table: pd.DataFrame, settings: AnalysisSettings) -> bool:
     """Whether the rows are the epochs of runs, and not only their best and last checkpoints."""
     if not {"run_id", "epoch"} <= set(table) or not _is_numeric(table["epoch"]):
         return False
+    if "checkpoint" in table and (columns.levels(table["checkpoint"]).str.lower() == "best").any():
+        return False
+    if "early_stop" in table and table.groupby("run_id")["early_stop"].nunique().max() > 1:
+        return False
     keys = pd.DataFrame({"run": _levels(table, ())["run_id"], "epoch": table["epoch"]})
     is_ours = list(table.columns[:2]) == ["run_id", "epoch"]
     if not keys.groupby("run")["epoch"].nunique().max() >= (2 if is_ours else 3):

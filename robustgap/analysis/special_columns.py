@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import pandas as pd
 
-from robustgap.analysis.columns import BOOKKEEPING, ERRORS, find, levels, require
+from robustgap.analysis.columns import BOOKKEEPING, ERRORS, TRACKER_PREFIX, find, levels, require
 from robustgap.errors import Refusal, suggest
 from robustgap.formatting import join_words, plural
 
@@ -23,11 +23,13 @@ _TRACKER_COLUMN = re.compile(
     r"|(wall_|start_|end_|run_?)time|timestamp|duration(_\(?m?s\)?)?|created|updated|gpu_count"
     r"|(experiment|trial|job|sweep)_id|id|pid|sweep|run|trial|global_step|trainer/global_step"
     r"|time_(total|this_iter)_s|(time|iterations)_since_restore|training_iteration"
+    r"|number|step|tags|notes|relative_time.*|duration_?millis|.*server_.*time(stamp)?"
 )
 
 
 def is_bookkeeping(column: str) -> bool:
-    return bool(_TRACKER_COLUMN.fullmatch("_".join(column.casefold().split())))
+    name = TRACKER_PREFIX.sub("", "_".join(column.casefold().split()))
+    return bool(_TRACKER_COLUMN.fullmatch(name))
 
 
 def assign_roles(table: pd.DataFrame, roles: Mapping[str, str]) -> tuple[pd.DataFrame, set[str]]:
@@ -52,13 +54,14 @@ def assign_roles(table: pd.DataFrame, roles: Mapping[str, str]) -> tuple[pd.Data
 
 def finished_rows(table: pd.DataFrame, roles: Mapping[str, str]) -> tuple[pd.DataFrame, list[str]]:
     """Leave out the runs that crashed or are still running, with a note that names them."""
-    # In the table of `robustgap.runs`, a pruned run is finished, and an unfinished one has no gap.
-    if roles.get("state") == NO_COLUMN or list(table.columns[:3]) == [
-        "run_id",
-        "checkpoint",
-        "state",
-    ]:
+    if roles.get("state") == NO_COLUMN:
         return table, []
+    # In the table of `robustgap.runs`, a pruned run is finished, and an unfinished one has no gap.
+    if list(table.columns[:3]) == ["run_id", "checkpoint", "state"]:
+        kept = levels(table["checkpoint"]).str.startswith("epoch")
+        if kept.all() or not kept.any():
+            return table, []
+        return table[~kept], [f"Left out: {plural(int(kept.sum()), 'row')} of kept epochs."]
     for column in filter(None, (find(name, table) for name in ("state", "status", "sys/state"))):
         states = levels(table[column]).str.casefold()
         # An unrelated column may be called State too, so its words must be a tracker's.
@@ -66,6 +69,8 @@ def finished_rows(table: pd.DataFrame, roles: Mapping[str, str]) -> tuple[pd.Dat
             break
     else:
         return table, []
+    if failed := find("sys/failed", table):  # Neptune calls a crashed run inactive too
+        states = states.mask(levels(table[failed]).str.casefold().isin(["true", "1"]), "failed")
     unknown = sorted(set(states) - _FINISHED - _UNFINISHED - {""})
     if unknown:
         raise Refusal(

@@ -45,7 +45,8 @@ def collect_epochs(
                 }
         # Without its last epoch, an earlier one would pass for the run's end.
         if last := found.get(task.recipe.epochs):
-            last[LOST] = _best_accuracy(run, task) - last["test_robust_acc"]
+            # Rounded, so that 0.3 - 0.1 ties with 0.4 - 0.2.
+            last[LOST] = round(_best_accuracy(run, task) - last["test_robust_acc"], 10)
             rows += (found[epoch] for epoch in sorted(found))
     return pd.DataFrame(rows), list(names)
 

@@ -7,6 +7,7 @@ standard run trains on that epoch's adversarial examples. A control run trains o
 from dataclasses import dataclass, replace
 from functools import cache
 
+from robustgap.config import limits
 from robustgap.config.compose import Config
 from robustgap.config.measure_config import MeasureConfig
 from robustgap.config.parsing import built_in_measures, parse_component
@@ -80,6 +81,9 @@ def clean_measures() -> MeasureConfig:
 
 def _control(parent: Recipe, settings: Settings) -> Recipe:
     induced = parse_group(_InducedTraining, settings, "induced")
+    limits.check(
+        induced.epochs, limits.EPOCHS, "A run would have {} epochs", "Lower induced.epochs=."
+    )
     optimizer = replace(parent.optimizer, weight_decay=induced.weight_decay, rho=None)
     if optimizer.function:
         raise Refusal(

@@ -16,10 +16,13 @@ MEASURE_KEYS = ("measures", "probe", *grid.TRAJECTORY_KEYS)
 PATHS = ("dataset.path", "extra_data.path")
 
 
-def changes_to_runs(config: Config) -> list[str]:
-    """The overrides that would change which runs a study has."""
+def changes_to_runs(plan: Plan, config: Config) -> list[str]:
+    """The overrides that would change which runs the study has. Naming its plug-ins does not."""
     overrides = config.overrides_of(set(grid.PLAN_KEYS).difference(MEASURE_KEYS))
-    return [override for override in overrides if override.key not in PATHS]
+    targets = {part.target for task in plan.tasks for part in task.components}
+    named = [one for one in overrides if one.key.endswith("._target_") and one.value in targets]
+    same = {*named, *(f"{one.root}=custom" for one in named)}
+    return [one for one in overrides if one.key not in PATHS and one not in same]
 
 
 def updated_plan(plan: Plan, config: Config) -> Plan:
@@ -97,5 +100,6 @@ def _check_trusted(tasks: list[Task], config: Config) -> None:
         if target not in named():
             raise Refusal(
                 f"The stored study uses the plug-in {target}, which your settings do not name. "
-                "Give the --config-dir that it ran with. `robustgap analyze` needs no plug-ins."
+                "Give the --config-dir or the _target_= that it ran with. `robustgap analyze` "
+                "needs no plug-ins."
             )

@@ -31,9 +31,16 @@ def plan_pruning(
             listed[status.id].append(status)
     statuses = {run_id: worst_status(found) for run_id, found in listed.items()}
     needs, pruning = _needs(plans, statuses, out, queue), Pruning()
-    for status in (status for status in statuses.values() if status.id in ids):
+    induced = {task.id: task.recipe.induced for plan in plans for task in plan.tasks}
+    # Runs on induced data go first, because one that keeps its weights needs its parent's.
+    for status in sorted(statuses.values(), key=lambda status: induced[status.id] is None):
         run = Run.at(out, status.id)
-        stored = run.stored_weights()
+        stored, source = run.stored_weights(), induced[status.id]
+        if source and stored and (run.id not in ids or "last" not in kinds):
+            reason = "a run that keeps its weights makes its data from them"
+            needs[source.parent].setdefault(epoch_checkpoint(source.epoch), reason)
+        if run.id not in ids:
+            continue
         if stored and (reason := _in_use(run, status, queue)):
             pruning.kept[reason] += 1
             continue

@@ -33,7 +33,7 @@ class _Given(Component):
 
 def load_model(
     run_id: str,
-    checkpoint: str | int = "best",
+    checkpoint: str | float = "best",
     out: str | PathLike[str] = "outputs",
     *,
     model: str | Callable[..., nn.Module] | None = None,
@@ -80,8 +80,9 @@ def _trusted(stored: Component, given: str | Callable[..., nn.Module] | None) ->
     return stored
 
 
-def _checkpoint(run: Run, recipe: Recipe, checkpoint: str | int) -> str:
-    name = checkpoint if isinstance(checkpoint, str) else epoch_checkpoint(checkpoint)
+def _checkpoint(run: Run, recipe: Recipe, checkpoint: str | float) -> str:
+    is_epoch = not isinstance(checkpoint, str) and checkpoint % 1 == 0  # pandas may give 2.0
+    name = epoch_checkpoint(int(checkpoint)) if is_epoch else str(checkpoint)
     known = "init", *checkpoints_of(recipe)
     if name not in known:
         raise Refusal(f"Run {run.id} has no checkpoint '{name}'. {suggest(name, known)}")

@@ -24,6 +24,8 @@ def finished():
         ("State", ("finished", "crashed"), ("", ""), ["Runtime", "_timestamp", "_step"]),
         ("Status", ("FINISHED", "FAILED"), ("", ""), ["Duration", "Experiment ID"]),
         ("status", ("FINISHED", "RUNNING"), ("params.", "metrics."), ["start_time"]),
+        ("state", ("finished", "failed"), ("config.", "summary."), ["summary._runtime", "Step"]),
+        ("state", ("COMPLETE", "FAIL"), ("params_", "user_attrs_"), ["number"]),
     ],
 )
 def test_bookkeeping_is_not_ranked_and_a_crashed_run_is_left_out(
@@ -77,3 +79,23 @@ def test_the_users_columns_survive_a_new_measure(tmp_path):
     write_model_table(path, [row | {"path_norm": 1} for row in rows])
     table = pd.read_csv(path, dtype=str, keep_default_na=False)
     assert list(table.note) == ["007", "", "a, b"] and list(table.path_norm) == ["1"] * 3
+
+
+def test_a_table_of_release_1_loses_no_column(tmp_path):
+    path, row = tmp_path / "table.csv", {"run_id": "a", "checkpoint": "a.pt", "gap": 1}
+    pd.DataFrame([row | {"epoch": 7, "gap_autoattack": 3}]).to_csv(path, index=False)
+    before = path.read_bytes()
+    write_model_table(path, [row])
+    assert list(pd.read_csv(path).epoch) == [7]
+    assert [file.read_bytes() for file in tmp_path.glob("table?*.csv")] == [before]
+
+
+def test_neptune_marks_a_crash_in_a_column_of_its_own(finished):
+    table = finished.assign(**{"sys/state": "Inactive", "sys/failed": [True] + [False] * 11})
+    assert list(analysis.total_tau(table, ["norm"])["n"]) == [11]
+
+
+def test_three_checkpoints_of_a_run_are_three_models(tmp_path, finished):
+    names = {"run_id": finished.rng, "checkpoint": ["early", "best", "last"] * 4}
+    table = finished.assign(**names, epoch=[5, 20, 20] + [5, 12, 20] * 3)
+    assert "12 models from 4 training runs" in analysis.write_report(table, tmp_path)

@@ -11,6 +11,7 @@ import torch
 from helpers import collected, planned, run, start
 from scipy.stats import kendalltau
 
+import robustgap
 from robustgap import attacks
 from robustgap.analysis.induced_table import collect_induced
 from robustgap.config.recipe import Attack, Dataset
@@ -151,6 +152,12 @@ def test_a_study_killed_inside_an_ide_resumes_to_the_same_report(tmp_path):
     assert {path.name[:7] for path in report.glob("figures/figure*.pdf")} == {
         f"figure{n}" for n in (1, 2, 3, 4)
     }
+    stored = robustgap.runs(tmp_path / "outputs").query("role == 'ide'")
+    assert sorted(stored.parent_epoch) == sorted(table.epoch)
+    assert "makes its data from them" in run(
+        "prune", "name=tian_small", "weights=kept", cwd=tmp_path
+    )
+    assert "stay" not in run("prune", "name=tian_small", cwd=tmp_path).partition("Results")[0]
     taus = pd.read_csv(report / "correlations.csv").set_index(["measure", "target", "epochs"])
     plain = [kendalltau(t["epoch"], t["local_dispersion"])[0] for _, t in table.groupby("run_id")]
     assert taus.loc[("epoch", "local_dispersion", "all"), "value"] == pytest.approx(np.mean(plain))
