@@ -37,8 +37,8 @@ def plan_pruning(
         run = Run.at(out, status.id)
         stored, source = run.stored_weights(), induced[status.id]
         if source and stored and (run.id not in ids or "last" not in kinds):
-            reason = "a run that keeps its weights makes its data from them"
-            needs[source.parent].setdefault(epoch_checkpoint(source.epoch), reason)
+            why = "a run that keeps its weights makes its data from them"
+            needs[source.parent].setdefault(epoch_checkpoint(source.epoch), why)
         if run.id not in ids:
             continue
         if stored and (reason := _in_use(run, status, queue)):

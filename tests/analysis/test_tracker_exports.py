@@ -87,7 +87,7 @@ def test_a_table_of_release_1_loses_no_column(tmp_path):
     before = path.read_bytes()
     write_model_table(path, [row])
     assert list(pd.read_csv(path).epoch) == [7]
-    assert [file.read_bytes() for file in tmp_path.glob("table?*.csv")] == [before]
+    assert [file.read_bytes() for file in tmp_path.glob("*-table-*.csv")] == [before]
 
 
 def test_neptune_marks_a_crash_in_a_column_of_its_own(finished):
