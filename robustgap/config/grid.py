@@ -173,7 +173,7 @@ def check_trajectories(config: Config, tasks: list[Task]) -> None:
 
 
 def _labels(choices: dict[str, Any], recipe: Recipe, factors: tuple[str, ...] = ()) -> Labels:
-    if choices["aug"] == "none" and recipe.aug:
+    if str(choices["aug"]).partition("(")[0] == "none" and recipe.aug:
         raise Refusal("aug=none would augment with these settings. Leave it out of the grid.")
     labels: Labels = {
         group: choices[group]

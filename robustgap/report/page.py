@@ -4,7 +4,6 @@ import base64
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from robustgap.report import background, tables
 from robustgap.report.blocks import Block, Explorer, Figure, Later, Sections, Table
 from robustgap.report.latex import as_latex
 from robustgap.report.plots import COLORS, render, warm_up
-from robustgap.store.files import read_json, write_bytes, write_json
+from robustgap.store.files import read_json, write_bytes, write_files, write_json
 
 # Lists the files of the last report, so that the next one never deletes a file of the user's.
 MANIFEST = ".written.json"
@@ -60,8 +59,7 @@ def write_sections(
 
     earlier, ours = set((read_json(folder / MANIFEST) or {}).get("files", [])), {*files, *data}
     write_json(folder / MANIFEST, {"files": sorted(earlier | ours)})
-    with ThreadPoolExecutor(16) as pool:  # each write waits for the disk
-        list(pool.map(write_bytes, (folder / name for name in files), files.values()))
+    write_files(folder, files)
     write_bytes(folder / "index.html", page.encode())
     for name in filter(_REPORT_FILE.fullmatch, earlier - ours):
         (folder / name).unlink(missing_ok=True)

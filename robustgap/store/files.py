@@ -7,7 +7,8 @@ import logging
 import os
 import time
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
@@ -114,6 +115,15 @@ def _sync(path: Path) -> None:
 def write_bytes(path: Path, content: bytes) -> None:
     with atomic(path) as temporary:
         temporary.write_bytes(content)
+
+
+def write_files(folder: Path, contents: Mapping[str, bytes]) -> None:
+    """Write many files at once, because each write waits for the disk."""
+    paths = [folder / name for name in contents]
+    for parent in {path.parent for path in paths}:
+        remove_temporary_files(parent)  # now, or one thread would remove another's new file
+    with ThreadPoolExecutor(16) as pool:
+        list(pool.map(write_bytes, paths, contents.values()))
 
 
 def write_array(path: Path, shape: tuple[int, ...], dtype: str, chunks: Iterable[Any]) -> None:

@@ -93,7 +93,7 @@ def read_versioned(path: Path) -> dict[str, Any] | None:
             raise files.damaged(path, "it has no format number")
         if record["format"] > FORMAT:
             raise LaterVersion(
-                f"{path} is from a later version: it has format {record['format']}, and this "
+                f"{path} has format {record['format']}, so it is from a later version. This "
                 f"robustgap reads up to format {FORMAT}. Upgrade robustgap to open it."
             )
     return record

@@ -143,7 +143,6 @@ def test_calibrating_prices_a_study_whose_dry_run_then_lists_what_is_left(tmp_pa
     budget = 0.99 * after["device_hours"]
     part = dry_run(f"budget.hours={budget:.10f}")
     assert part["run_ids"] == after["run_ids"][:1] and part["device_hours"] <= budget
-    assert dry_run("dataset.limit=64")["device_hours"] < after["device_hours"]
 
     said = run("study", *study, cwd=tmp_path)
     assert [line.split()[1] for line in said.splitlines() if line[:1] == "["] == after["run_ids"]
@@ -187,3 +186,13 @@ def test_cifar_small_is_the_whole_factorial_and_is_priced_on_a_file_too(tmp_path
             1024, 128, tested, (3, 32, 32), 10
         )
         assert all(flops.model_size(task.recipe) for task in plan.tasks)
+
+
+def test_a_limit_on_the_data_enters_the_estimate(tmp_path):
+    def hours(*more):
+        plan = planned("name=a", "grid.seed=[0]", "dataset.val_size=0", *more)
+        return cost.estimate(plan, None, Runtime(tmp_path, device="cpu"), Local(1)).stages[
+            "training"
+        ]
+
+    assert hours("dataset.limit=5000") == pytest.approx(hours() / 10, rel=0.05)

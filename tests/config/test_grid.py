@@ -69,5 +69,5 @@ def test_only_a_narrowed_grid_counts_as_the_papers(arg, same):
 
 
 def test_two_levels_that_are_one_run_are_refused():
-    with pytest.raises(Refusal, match="optimizer=sgd and optimizer=awp"):
+    with pytest.raises(Refusal, match=r"optimizer=sgd\(rho=0.1\) and optimizer=awp"):
         planned("study=demo", "method=at", "++optimizer.rho=0.1")

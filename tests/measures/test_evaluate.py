@@ -12,12 +12,13 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import robustgap
 from robustgap import models
+from robustgap.config.parsing import built_in_measures
 from robustgap.errors import Refusal
 
 FEWEST = {
     name: {key: n for key, n in {"draws": 1, "points": 4, "tolerance": 1}.items() if key in params}
-    for name, measure in KNOWN.items()
-    if (params := measure.params) and name not in ("local_dispersion", "gap_autoattack")
+    for name, measure in built_in_measures("kim2023").items()
+    if (params := measure.params)
 }
 NORMS = FUSED[:4]
 
