@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -56,7 +57,8 @@ def main() -> None:
     first: dict[str, tuple[float, float]] = {}
     for size in parser.parse_args().sizes:
         with tempfile.TemporaryDirectory() as scratch:
-            make_study(Path(scratch, "outputs"), size)
+            with ProcessPoolExecutor(1) as pool:  # a child's peak memory starts at its parent's
+                pool.submit(make_study, Path(scratch, "outputs"), size).result()
             for name, arguments in COMMANDS.items():
                 seconds, memory = measure(arguments, Path(scratch))
                 base = first.setdefault(name, (seconds, memory))
