@@ -191,8 +191,7 @@ def test_cifar_small_is_the_whole_factorial_and_is_priced_on_a_file_too(tmp_path
 def test_a_limit_on_the_data_enters_the_estimate(tmp_path):
     def hours(*more):
         plan = planned("name=a", "grid.seed=[0]", "dataset.val_size=0", "early_stop=off", *more)
-        return cost.estimate(plan, None, Runtime(tmp_path, device="cpu"), Local(1)).stages[
-            "training"
-        ]
+        stages = cost.estimate(plan, None, Runtime(tmp_path, device="cpu"), Local(1)).stages
+        return stages["training"] + stages["validation"]  # without a profile, one time covers both
 
     assert hours("dataset.limit=5000") == pytest.approx(hours() / 10, rel=0.05)
