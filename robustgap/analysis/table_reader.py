@@ -192,6 +192,8 @@ def _is_units(row: list[str], below: list[list[str]]) -> bool:
     """Whether the row has no number, and has a unit such as `%` above a column of numbers."""
     if any(map(cells.is_number, row)):
         return False
+    if not "".join(row).strip("-\N{EN DASH}\N{EM DASH}"):  # a dash means "no unit"
+        return True
     for index, cell in enumerate(row):
         column = [other[index] for other in below if index < len(other)]
         column = [entry for entry in column if not cells.is_missing(entry)]

@@ -61,7 +61,7 @@ def test_a_setting_names_the_seed(finished):
         analysis.psi(finished, roles={"sede": "rng"})
 
 
-@pytest.mark.parametrize("units", ["-,,%,a.u.", ",,[%],[nats]", ",,(percent),"])
+@pytest.mark.parametrize("units", ["-,,%,a.u.", ",,[%],[nats]", ",,(percent),", ",-,-,-"])
 def test_a_row_of_units_is_not_a_model(tmp_path, finished, units):
     header, *rows = finished.to_csv(index=False).splitlines()
     (tmp_path / "t.csv").write_text("\n".join([header, units, *rows]))
