@@ -61,7 +61,8 @@ def comparison(findings: Findings) -> Iterator[Block]:
     }
     yield (
         f"A change that only slows the fitting also shrinks {epochs.target}. So each configuration "
-        f"is compared with the first, {first}, at the moment when both have the same {control}."
+        f"is compared with the first, {first}, at the moment when both have the same {control}. "
+        "The next sentences are about the mean difference over all the errors that both reached."
     )
     yield from (_sentence(column, result, first) for column, result in results.items())
     yield _figure(epochs, groups, control, names)
