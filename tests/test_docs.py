@@ -5,9 +5,8 @@ import shlex
 from collections import Counter
 
 import pytest
-from helpers import ROOT, planned
+from helpers import ROOT
 
-from robustgap import analysis
 from robustgap.__main__ import VERBS
 from robustgap.config.conf_files import known_keys
 from robustgap.config.overrides import parse_command_line
@@ -52,22 +51,6 @@ def test_links_lead_somewhere(page):
         if anchor:
             titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name, settings", [("mini", ["study=mini"])])
-def test_a_page_of_results_shows_its_table_and_that_is_its_study(name, settings):
-    table = analysis.read_table(ROOT / f"examples/{name}-models.csv")
-    cells = {(cell.run_id, cell.checkpoint) for cell in planned(*settings).cells}
-    assert set(zip(table.run_id, table.checkpoint, strict=True)) == cells
-
-    page = (ROOT / f"docs/{name}.md").read_text().replace("−", "-")
-    shown = dict(re.findall(r"^\| `(\w+)` \| (\S+ \[.*?\])", page.partition("\n## ")[2], re.M))
-    taus = {
-        row.measure: f"{row.value:z.2f} [{row.ci_low:z.2f}, {row.ci_high:z.2f}]"
-        for row in analysis.total_tau(table).itertuples()
-    }
-    assert len(shown) >= 5 and shown.items() <= taus.items()
 
 
 def test_the_package_keeps_the_rules_of_its_layout():

@@ -13,6 +13,7 @@ import shutil
 import subprocess
 import sys
 import textwrap
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -39,7 +40,7 @@ SHRINK = {
     r"^measure.*(checkpoint|manifest)=": "measures=basic",
     r"^(study|analyze)": "bootstrap=100 baseline=null",
     r"^(study|analyze)(?!.*second_target=)": "second_target=null",
-    r"^analyze.*(mini|demo|theirs|zoo)": "scatter=[average_ce]",
+    r"^analyze.*(examples/|demo|theirs|zoo)": "scatter=[average_ce]",
     r"^study": "steps=1 device=cpu cluster.workers=1",
     r"^study(?!.*grid\.seed=)": "seed=0",
     r"^study(?!.*(measures=|study=tian_))": "measures=basic scatter=[average_ce]",
@@ -190,11 +191,11 @@ def make_zoo(manifest):
     torch.save(entries, folder / "d.pt")
 
 
-def make_mini_table(path):
-    """Every 200th model of the real table."""
-    header, *rows = (ROOT / "examples/mini-models.csv").read_text().splitlines()
-    path.parent.mkdir()
-    path.write_text("\n".join([header, *rows[::200]]))
+def make_part_of_table(path, rows):
+    """Some rows of the real table in examples/."""
+    header, *lines = (ROOT / "examples" / path.name).read_text().splitlines()
+    path.parent.mkdir(exist_ok=True)
+    path.write_text("\n".join([header, *lines[rows]]))
 
 
 def make_demo_outputs(path):
@@ -212,7 +213,10 @@ STAND_INS = {
     "models.csv": make_table,
     "mine/zoo.csv": make_zoo,
     "checkpoints": make_checkpoints,
-    "examples/mini-models.csv": make_mini_table,
+    "examples/mini-models.csv": partial(make_part_of_table, rows=slice(None, None, 200)),
+    "examples/cifar-small-models.csv": partial(make_part_of_table, rows=slice(None, None, 25)),
+    "examples/cifar-small-trajectories.csv": partial(make_part_of_table, rows=slice(20)),
+    "examples/dispersion-cure-trajectories.csv": partial(make_part_of_table, rows=slice(44)),
     "outputs/reports/demo": make_demo_outputs,
     'outputs"': lambda path: make_demo_outputs(path / "reports/demo"),
     "launch": lambda path: path.symlink_to(ROOT / "launch"),

@@ -1,0 +1,99 @@
+"""The tables in examples/ are those of their studies, and the docs show their numbers."""
+
+import re
+
+import pandas as pd
+import pytest
+from helpers import ROOT, composed, run
+from scipy import stats
+
+from robustgap import analysis
+from robustgap.scheduling.budget import plan_study
+
+pytestmark = pytest.mark.slow
+
+
+def example(name):
+    return pd.read_csv(ROOT / f"examples/{name}.csv", dtype={"run_id": str})
+
+
+def shown(page, heading):
+    """The rows of the table under a heading, as lists of cells."""
+    text = (ROOT / f"docs/{page}.md").read_text().replace("−", "-").replace("`", "")
+    section = text.split(f"\n## {heading}")[1].partition("\n## ")[0]
+    lines = re.findall(r"^\|(.*)\|$", section.replace(" (baseline)", ""), re.MULTILINE)[2:]
+    assert len(lines) >= 4
+    return [[cell.strip() for cell in line.split("|")] for line in lines]
+
+
+def interval(value, low, high, digits=2):
+    return f"{value:z.{digits}f} [{low:z.{digits}f}, {high:z.{digits}f}]"
+
+
+def intervals(taus):
+    return {row.measure: interval(row.value, row.ci_low, row.ci_high) for row in taus.itertuples()}
+
+
+def test_the_mini_table_is_its_study_and_the_page_shows_it():
+    table = example("mini-models")
+    plan = plan_study(composed("study=mini", verb="study"))
+    cells = {(cell.run_id, cell.checkpoint) for cell in plan.cells}
+    assert set(zip(table.run_id, table.checkpoint, strict=True)) == cells
+    assert (
+        dict(shown("mini", "The ranking")).items() <= intervals(analysis.total_tau(table)).items()
+    )
+
+
+@pytest.mark.parametrize(
+    "name, settings",
+    [
+        ("cifar-small-models", ["study=cifar_small", "budget.runs=84"]),
+        ("cifar-small-trajectories", ["study=cifar_small", "budget.runs=84"]),
+        ("dispersion-cure-trajectories", ["study=dispersion_cure"]),
+    ],
+)
+def test_a_cifar_table_has_the_runs_of_its_study(name, settings, test_data):
+    data = "dataset=npz", f"dataset.path={test_data / 'cifar10_10k.npz'}"
+    plan = plan_study(composed(*settings, *data, verb="study"))
+    assert set(example(name).run_id) == {task.id for task in plan.tasks}
+
+
+def test_the_page_shows_the_robust_overfitting():
+    table = example("cifar-small-models").set_index(["aug", "extra_data"]).sort_index()
+    for aug, extra_data, *cells in shown("cifar-small", "How much"):
+        models = table.loc[aug, extra_data].query("method != 'standard'")
+        best, last = (part.set_index("run_id") for _, part in models.groupby("checkpoint"))
+        lost = best.test_robust_acc - last.test_robust_acc
+        ends = stats.ttest_1samp(lost, 0).confidence_interval()
+        means = [f"{column.mean():.1f}" for column in (best.gap, last.gap, last.test_robust_acc)]
+        assert cells == [*means, interval(lost.mean(), *ends, digits=1)]
+
+
+def test_the_page_shows_the_ranking():
+    table, rows = example("cifar-small-models"), shown("cifar-small", "Which measures")
+    names = [row[0] for row in rows]
+    total = intervals(analysis.total_tau(table, names))
+    partial = intervals(analysis.partial_tau(table, names[1:]))
+    robust = table[table.average_ce_pgd <= 1.5]
+    paper = pd.read_csv(ROOT / "robustgap/report/sections/kim2023.csv", comment="#", index_col=0)
+    published = paper.tau_gap_robust_models.map("{:.2f}".format)
+    for name, *cells in rows:
+        among_robust = f"{stats.kendalltau(robust[name], robust.gap).statistic:.2f}"
+        assert cells == [total[name], partial.get(name, ""), among_robust, published.get(name, "")]
+
+
+def test_the_page_shows_the_forecasts():
+    table = example("cifar-small-trajectories").set_index(["epoch", "run_id"]).sort_index()
+    for name, *cells in shown("cifar-small", "What forecasts"):
+        for epoch, cell in zip((3, 6, 12, 20), cells, strict=True):
+            tau = stats.kendalltau(table.loc[epoch, name], table.loc[30, "gap"]).statistic
+            assert cell.startswith(f"{tau:.2f} [")
+
+
+def test_the_page_shows_the_comparison_at_equal_training_error(tmp_path):
+    table = ROOT / "examples/dispersion-cure-trajectories.csv"
+    run("analyze", f"table={table}", "bootstrap=100", "second_target=null", cwd=tmp_path)
+    [report] = tmp_path.rglob("equal_training_error.md")
+    for name, *cells in shown("cifar-small", "Does less dispersion"):
+        [line] = re.findall(rf"^\| {name} \|.*", report.read_text(), re.MULTILINE)
+        assert " | ".join(cells) in line
