@@ -17,6 +17,7 @@ from robustgap.scheduling.run_status import run_statuses
 from robustgap.store.run import Run
 
 ROOT = Path(__file__).resolve().parent.parent
+PYTHONPATH = os.pathsep.join(map(str, (ROOT, ROOT / "tests/fast_start")))
 
 
 def skip_or_fail(reason):
@@ -31,7 +32,7 @@ def start(verb, *args, cwd, env=None, **options):
     return subprocess.Popen(
         [sys.executable, "-m", f"robustgap.{verb}", *map(str, args)],
         cwd=cwd,
-        env={**os.environ, "PYTHONPATH": str(ROOT), "COLUMNS": "200", **(env or {})},
+        env={**os.environ, "PYTHONPATH": PYTHONPATH, "COLUMNS": "200", **(env or {})},
         text=True,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

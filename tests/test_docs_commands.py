@@ -18,7 +18,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import ROOT, run
+from helpers import PYTHONPATH, ROOT, run
 from PIL import Image
 
 pytestmark = pytest.mark.slow
@@ -234,7 +234,7 @@ def folder(tmp_path, monkeypatch):
     path = [str(tools), str(Path(sys.executable).parent), os.environ["PATH"]]
     monkeypatch.setenv("PATH", os.pathsep.join(path))
     monkeypatch.setenv("PYTHON", sys.executable)
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("PYTHONPATH", PYTHONPATH)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
     for page in PAGES:
