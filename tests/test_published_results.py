@@ -4,7 +4,7 @@ import re
 
 import pandas as pd
 import pytest
-from helpers import ROOT, composed, run
+from helpers import ROOT, composed, planned, run
 from scipy import stats
 
 from robustgap import analysis
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 
 
 def example(name):
-    return pd.read_csv(ROOT / f"examples/{name}.csv", dtype={"run_id": str})
+    return analysis.read_table(ROOT / f"examples/{name}.csv")
 
 
 def shown(page, heading):
@@ -36,12 +36,10 @@ def intervals(taus):
 
 def test_the_mini_table_is_its_study_and_the_page_shows_it():
     table = example("mini-models")
-    plan = plan_study(composed("study=mini", verb="study"))
-    cells = {(cell.run_id, cell.checkpoint) for cell in plan.cells}
+    cells = {(cell.run_id, cell.checkpoint) for cell in planned("study=mini").cells}
     assert set(zip(table.run_id, table.checkpoint, strict=True)) == cells
-    assert (
-        dict(shown("mini", "The ranking")).items() <= intervals(analysis.total_tau(table)).items()
-    )
+    rows = dict(shown("mini", "The ranking"))
+    assert len(rows) >= 5 and rows.items() <= intervals(analysis.total_tau(table)).items()
 
 
 @pytest.mark.parametrize(
