@@ -14,7 +14,7 @@ from functools import cache
 import torch
 import torch.nn.functional as F
 
-from benchmarks.training import DEVICE, FAST, STEPS_A_TURN, ratios, seconds
+from benchmarks.training import DEVICE, FAST, STEPS_A_TURN, ratios, seconds, set_mode
 from robustgap import devices, models
 from robustgap.config.compose import compose
 from robustgap.config.runtime import Runtime
@@ -64,7 +64,7 @@ PLAIN = {"wong2020": plain_wong, "cifar_fast": plain_fast}
 
 
 @cache
-def ready(study, precision):
+def ready(study, precision, mode="eager"):
     """The step, and the parts of it that are not the network's passes."""
     recipe = grid.expand(compose("study", [f"study={study}"])).tasks[0].recipe
     torch.manual_seed(0)
@@ -83,6 +83,7 @@ def ready(study, precision):
         devices.activate(Runtime(device=DEVICE.type))
         set_memory_format(model, channels_last=True)
         step = Step(model, recipe, precision, x[:2])
+        set_mode(step, x, y, mode)
         loss = step.backward(x, y)
         gradients = {p: p.grad for p in model.parameters()}
 
@@ -101,8 +102,9 @@ def ready(study, precision):
     return work
 
 
-def turn(study, precision):
-    return {name: seconds(work, STEPS_A_TURN) for name, work in ready(study, precision).items()}
+def turn(study, contestant):
+    parts = ready(study, *contestant.split(", "))
+    return {name: seconds(work, STEPS_A_TURN) for name, work in parts.items()}
 
 
 def main():
@@ -113,7 +115,8 @@ def main():
     print(f"{devices.describe(DEVICE)}, torch {torch.__version__}\n")
     print(f"| step | ms | against the plain loop | {' | '.join(PARTS)} |\n|---{'|--:' * 5}|")
     for study in args.studies:
-        turns = {precision: [] for precision in ("plain", "fp32", FAST)}
+        graph = [f"{FAST}, graph"] * (DEVICE.type == "cuda")
+        turns = {contestant: [] for contestant in ("plain", "fp32", FAST, *graph)}
         with ExitStack() as stack:  # a process each, since robustgap changes how memory is freed
             pools = {name: stack.enter_context(ProcessPoolExecutor(1, context)) for name in turns}
             for _ in range(args.rounds):
@@ -125,7 +128,7 @@ def main():
                 statistics.median(t.get(part, 0) / t["step"] for t in found) for part in PARTS
             )
             print(
-                f"| {study}, {name} | {1000 * statistics.median(steps[name]):,.0f} | "
+                f"| {study}, {name} | {1000 * statistics.median(steps[name]):,.1f} | "
                 f"{ratios(steps['plain'], steps[name])} | "
                 f"{' | '.join(f'{share:.1%}' for share in shares)} |",
                 flush=True,

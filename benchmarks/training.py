@@ -42,7 +42,7 @@ class Contestant:
     method: str = "at"
     precision: str = "baseline"
     awp: bool = False
-    compile: bool = False
+    mode: str = "eager"
 
     @property
     def tiny(self):
@@ -50,7 +50,7 @@ class Contestant:
         return self.model.startswith("tiny_")
 
     def __str__(self):
-        extras = ", AWP" * self.awp + ", compiled" * self.compile
+        extras = ", AWP" * self.awp + f", {self.mode}" * (self.mode != "eager")
         return f"{self.model}, {self.method}, batch {self.batch_size}, {self.precision}{extras}"
 
 
@@ -94,12 +94,16 @@ def recipe(who):
     return parse_recipe(compose("train", overrides).settings)
 
 
+def set_mode(step, x, y, mode):
+    if mode != "eager" and set((notes := speed_up(step, x, y, mode)).values()) != {"on"}:
+        raise RuntimeError(f"The mode {mode} does not work here: {notes}")
+
+
 def ours(who, model, x, y):
     devices.activate(Runtime(device=DEVICE.type))
     set_memory_format(model, channels_last=True)
     step = Step(model, recipe(who), who.precision, x[:2])
-    if who.compile and set((notes := speed_up(step, x, y)).values()) != {"on"}:
-        print(f"| {who} is not fully compiled: {notes} | | | | |", flush=True)
+    set_mode(step, x, y, who.mode)
     return lambda x, y: step(x, y, 0.01)
 
 
@@ -188,7 +192,7 @@ def race(field, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--compile", action="store_true", help="always on with a GPU")
+    parser.add_argument("--compile", action="store_true", help="also time torch.compile")
     parser.add_argument("races", nargs="*", metavar="MODEL:BATCH[:METHOD,...]")
     args, gpu = parser.parse_args(), DEVICE.type == "cuda"
     others = ["resnet18:128", "wrn34_10:128"] if gpu else ["wrn28_10:8"]
@@ -205,7 +209,8 @@ def main():
             same = model, int(batch), method
             field = [Contestant(*same), Contestant(*same, "fp32"), Contestant(*same, FAST)]
             field += [Contestant(*same, FAST, awp=True)] * bool(listed)
-            field += [Contestant(*same, FAST, compile=True)] * (gpu or args.compile)
+            field += [Contestant(*same, FAST, mode="graph")] * gpu
+            field += [Contestant(*same, FAST, mode="compiled")] * args.compile
             race(list(dict.fromkeys(field)), args.rounds)
 
 
