@@ -85,6 +85,7 @@ def test_googles_vit_counts_its_attention_and_has_no_path_norm():
         init,
         steps=1,
         settings={"average_flat": {"draws": 1}},
+        attack_check=False,
     )
     assert result["average_ce"] == approx(F.cross_entropy(logits[:1], y[:1]).item(), rel=1e-4)
     assert len(matrices) == 12 * 6 + 2 and result["euclid_init_norm"] == approx(768 / 74, rel=1e-5)

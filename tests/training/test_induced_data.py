@@ -70,9 +70,12 @@ def test_the_papers_studies_plan_and_run_with_their_architecture(
         *(f"study=tian_{study}", "dataset=npz", f"dataset.path={tmp_path / 'd.npz'}", "seed=0"),
         *("epochs=1", "keep_epochs=[1]", "induced.epochs=1", "steps=1", "eps=0.01", "aug=none"),
         *("measures=dispersion", "measures.local_dispersion.draws=2", f"optimizer={algorithm}"),
-        *("lr=1e-3", "induced.lr=1e-3"),
+        *("lr=1e-3", "induced.lr=1e-3", "model.width=2"),
     )
-    assert plan.tasks[0].recipe.model == parent.recipe.model
+    full = parent.recipe.model
+    assert plan.tasks[0].recipe.model == dataclasses.replace(
+        full, params=full.params | {"width": 2}
+    )
     do([plan.tasks[0], plan.tasks[2]], Runtime(out=tmp_path, data_dir=tmp_path, device="cpu"))
     assert (
         collected(plan, tmp_path, collect_induced)
@@ -80,8 +83,6 @@ def test_the_papers_studies_plan_and_run_with_their_architecture(
         .notna()
         .all(axis=None)
     )
-    for weights in tmp_path.glob("runs/*/weights/*"):
-        weights.unlink()  # hundreds of megabytes
 
 
 def test_induced_data_is_the_parents_attack_at_that_epoch(tmp_path):
