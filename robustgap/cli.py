@@ -14,7 +14,7 @@ from robustgap.config import Plan, conf_files
 from robustgap.config.component import add_import_paths
 from robustgap.config.compose import CONFIG_ERRORS, Config, explain, run_app
 from robustgap.config.overrides import parse_command_line
-from robustgap.config.parsing import L2_WARNING, parse_runtime
+from robustgap.config.parsing import L2_WARNING, parse_analysis, parse_runtime
 from robustgap.config.user_files import import_as_read
 from robustgap.errors import DISK_FULL, Refusal, warn_once
 from robustgap.planning import grid
@@ -59,9 +59,9 @@ def run(
 
 
 def plan_keys(config: Config) -> Collection[str]:
-    """With a study, these settings say which runs are meant."""
+    """With a study, these settings say which runs are meant, and whether they are audited."""
     is_study = config.choices["study"] or (config.raw["name"] and not config.raw.get("table"))
-    return grid.PLAN_KEYS if is_study else ()
+    return (*grid.PLAN_KEYS, "target", "second_target", "control") if is_study else ()
 
 
 def _warn_of_slips(config: Config, used: set[str]) -> None:
@@ -89,10 +89,13 @@ def study_plan(config: Config) -> Plan:
         if changes:
             raise Refusal(f"name={name} without study= uses the stored plan. Remove {changes[0]}.")
         return require_plan(out, name)
-    stored = None if changes else load_plan(out, name) or load_plan(out, config.choices["study"])
-    from robustgap.planning.budget import plan_study  # imports numpy
+    if not changes and (stored := load_plan(out, name) or load_plan(out, config.choices["study"])):
+        return stored
+    from robustgap.planning.audit_plan import with_audited_targets  # these import numpy
+    from robustgap.planning.budget import plan_study
 
-    return stored or (plan_study if config.overrides_of(["budget"]) else grid.expand)(config)
+    plan = (plan_study if config.overrides_of(["budget"]) else grid.expand)(config)
+    return with_audited_targets(plan, parse_analysis(config.settings))
 
 
 def _help_lines(verb: str, keys: Sequence[str], user_dirs: Sequence[Path]) -> Iterator[str]:

@@ -82,6 +82,24 @@ def test_a_study_takes_the_audits_gap_as_its_target_and_a_run_shares_its_audit(t
     assert "left to train" in refused("audit", "study=demo", cwd=tmp_path)
 
 
+def test_status_and_analyze_count_the_audit_that_a_studys_target_asks_for(tmp_path):
+    study = "study=demo", *TINY[1:6], "method=at", "optimizer=sgd", "aug=none", "measures=errors"
+    audited = *study, "target=gap_audit"
+    (task,) = planned(*study).tasks
+    runtime = parse_runtime(composed(f"out={tmp_path / 'outputs'}", "device=cpu").settings)
+    stages.train_task(task, runtime)
+    stages.measure_task(task, runtime)
+    for settings, done in (study, 1), (audited, 0):
+        said = run("status", *settings, "json=true", cwd=tmp_path)
+        assert json.loads(said)["counts"]["done"] == done
+    run("study", *audited, cwd=tmp_path)
+    run("analyze", *audited, "name=again", cwd=tmp_path)
+    first, again = (
+        pd.read_csv(tmp_path / f"outputs/reports/{n}/table.csv") for n in ("demo", "again")
+    )
+    assert again.gap_audit.notna().all() and again.equals(first)
+
+
 def test_the_readme_audits_a_run_of_the_demo():
     (run_id,) = re.findall(r"robustgap audit run=(\w+)", (ROOT / "README.md").read_text())
     assert run_id in [task.id for task in planned("study=demo").tasks]
