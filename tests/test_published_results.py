@@ -52,6 +52,10 @@ def test_the_mini_table_is_its_study_and_the_page_shows_it():
     [
         ("cifar-small-models", ["study=cifar_small", "budget.runs=84"]),
         ("cifar-small-trajectories", ["study=cifar_small", "budget.runs=84"]),
+        (
+            "cifar-small-audit",
+            ["study=cifar_small", "budget.runs=70", "trajectories=false", "keep_epochs=null"],
+        ),
         ("dispersion-cure-trajectories", ["study=dispersion_cure"]),
     ],
 )
@@ -99,6 +103,24 @@ def test_the_page_shows_the_ranking():
     for name, *cells in rows:
         among_robust = f"{stats.kendalltau(robust[name], robust.gap).statistic:.2f}"
         assert cells == [total[name], partial.get(name, ""), among_robust, published.get(name, "")]
+
+
+def test_the_page_shows_the_ranking_under_the_audit():
+    table = example("cifar-small-audit")
+    page = " ".join((ROOT / "docs/results/audit.md").read_text().replace("−", "-").split())
+    measures = analysis.total_tau(table, bootstrap=0).dropna(subset="value").measure
+    columns = table[list({*measures, "train_robust_error"})]
+    taus = pd.DataFrame(
+        {g: columns.corrwith(table[g], method="kendall") for g in ("gap", "gap_audit")}
+    )
+    baseline, taus = taus.loc["train_robust_error"], taus.drop("train_robust_error")
+    pgd, audit = (list(taus[gap].abs().nlargest(5).index) for gap in taus)
+    assert pgd == audit and f"`{pgd[0]}` leads, with {taus.gap[pgd[0]]:.2f} for the gap" in page
+    assert f"{taus.gap_audit[pgd[0]]:.2f} for the audit's" in page
+    assert f"with {baseline.gap:.2f} and {baseline.gap_audit:.2f}" in page
+    assert f"more than {(taus.gap - taus.gap_audit).abs().max():.2f}" in page
+    assert f"by {(table.test_robust_acc - table.test_audit_acc).mean():.1f} points" in page
+    assert f"from {table.gap.mean():.1f} to {table.gap_audit.mean():.1f}" in page
 
 
 def test_the_page_shows_the_forecasts():
