@@ -14,13 +14,14 @@ from functools import cache
 import torch
 import torch.nn.functional as F
 
-from benchmarks.training import DEVICE, FAST, STEPS_A_TURN, ratios, seconds, set_mode
+from benchmarks.training import DEVICE, FAST, STEPS_A_TURN, ratios, seconds
 from robustgap import devices, models
 from robustgap.config.compose import compose
 from robustgap.config.runtime import Runtime
 from robustgap.data.images import Images
 from robustgap.models.memory_format import set_memory_format
 from robustgap.planning import grid
+from robustgap.training.compile import set_mode
 from robustgap.training.optimizers import orthogonalize
 from robustgap.training.step import Step
 

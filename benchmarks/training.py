@@ -26,7 +26,7 @@ from robustgap.config.recipe_parsing import parse_recipe
 from robustgap.config.runtime import Runtime
 from robustgap.models.memory_format import set_memory_format
 from robustgap.planning import flops
-from robustgap.training.compile import speed_up
+from robustgap.training.compile import set_mode
 from robustgap.training.step import Step
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -92,11 +92,6 @@ def baseline(who, model):
 def recipe(who):
     overrides = [f"method={who.method}", f"optimizer={'awp' if who.awp else 'sgd'}"]
     return parse_recipe(compose("train", overrides).settings)
-
-
-def set_mode(step, x, y, mode):
-    if mode != "eager" and set((notes := speed_up(step, x, y, mode)).values()) != {"on"}:
-        raise RuntimeError(f"The mode {mode} does not work here: {notes}")
 
 
 def ours(who, model, x, y):

@@ -57,6 +57,14 @@ def speed_up(step: Step, x: Tensor, y: Tensor, mode: str = "compiled") -> dict[s
     return notes
 
 
+def set_mode(step: Step, x: Tensor, y: Tensor, mode: str) -> None:
+    """Like `speed_up`, but for a timing, which must not fall back to a slower mode."""
+    if mode != "eager":
+        for feature, note in speed_up(step, x, y, mode).items():
+            if note != "on":
+                raise Refusal(f"{feature} is {note}")
+
+
 @contextmanager
 def _trial(step: Step) -> Iterator[None]:
     """Restore the model's state afterwards. After an exception, also undo the changes to `step`."""

@@ -21,7 +21,7 @@ from robustgap.planning.calibration import workload
 from robustgap.planning.calibration.workload import difference, seconds
 from robustgap.scheduling.worker import spawn_context
 from robustgap.store.profiles import Curve, Mode, Timing, interpolate
-from robustgap.training.compile import speed_up
+from robustgap.training.compile import set_mode
 from robustgap.training.step import Step
 
 TURN = 0.5  # the least number of seconds for one timing
@@ -62,10 +62,7 @@ def try_mode(
 
 def _step_in_mode(recipe: Recipe, data: Data, size: int, name: str) -> Step:
     step = workload.new_step(recipe, data)
-    if name != "eager":
-        for feature, note in speed_up(step, *data.train.batch(slice(size)), name).items():
-            if note != "on":
-                raise Refusal(f"{feature} is {note}")
+    set_mode(step, *data.train.batch(slice(size)), name)
     return step
 
 
