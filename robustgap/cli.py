@@ -14,10 +14,11 @@ from robustgap.config import Plan, conf_files
 from robustgap.config.component import add_import_paths
 from robustgap.config.compose import CONFIG_ERRORS, Config, explain, run_app
 from robustgap.config.overrides import parse_command_line
-from robustgap.config.parsing import L2_WARNING, parse_analysis, parse_runtime
+from robustgap.config.parsing import L2_WARNING, parse_runtime
 from robustgap.config.user_files import import_as_read
 from robustgap.errors import DISK_FULL, Refusal, warn_once
 from robustgap.planning import grid
+from robustgap.planning.added_measures import TARGET_KEYS
 from robustgap.store.monitored_runs import MonitoredRun, monitored_runs
 from robustgap.store.studies import load_plan, require_plan
 
@@ -60,8 +61,9 @@ def run(
 
 def plan_keys(config: Config) -> Collection[str]:
     """With a study, these settings say which runs are meant, and whether they are audited."""
-    is_study = config.choices["study"] or (config.raw["name"] and not config.raw.get("table"))
-    return (*grid.PLAN_KEYS, "target", "second_target", "control") if is_study else ()
+    if config.choices["study"]:
+        return *grid.PLAN_KEYS, *TARGET_KEYS
+    return grid.PLAN_KEYS if config.raw["name"] and not config.raw.get("table") else ()
 
 
 def _warn_of_slips(config: Config, used: set[str]) -> None:
@@ -91,11 +93,9 @@ def study_plan(config: Config) -> Plan:
         return require_plan(out, name)
     if not changes and (stored := load_plan(out, name) or load_plan(out, config.choices["study"])):
         return stored
-    from robustgap.planning.audit_plan import with_audited_targets  # these import numpy
-    from robustgap.planning.budget import plan_study
+    from robustgap.planning.budget import plan_study  # imports numpy
 
-    plan = (plan_study if config.overrides_of(["budget"]) else grid.expand)(config)
-    return with_audited_targets(plan, parse_analysis(config.settings))
+    return (plan_study if config.overrides_of(["budget"]) else grid.expand)(config)
 
 
 def _help_lines(verb: str, keys: Sequence[str], user_dirs: Sequence[Path]) -> Iterator[str]:

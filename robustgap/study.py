@@ -19,7 +19,7 @@ from robustgap.config.runtime import RUNTIME_KEYS
 from robustgap.config.schema import Flag, parse
 from robustgap.errors import Refusal
 from robustgap.planning import grid, launch
-from robustgap.planning.audit_plan import with_audited_targets
+from robustgap.planning.added_measures import with_audited_targets
 from robustgap.planning.dry_run import is_dry_run, print_dry_run
 from robustgap.planning.stored_plan import study_to_run
 from robustgap.scheduling.slurm.submit import cancel_study
@@ -51,7 +51,7 @@ def study(config: Config) -> None:
     if not is_dry:
         claim(runtime.out, [], planning=True)
     site, analysis = cluster.parse_cluster(settings), parse_analysis(settings)
-    plan = with_audited_targets(study_to_run(config, runtime.out), analysis)
+    plan = with_audited_targets(study_to_run(config, runtime.out), settings)  # a stored one too
     from robustgap.results.report_check import check_report  # imports pandas
 
     check_report(plan, analysis)

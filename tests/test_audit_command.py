@@ -98,6 +98,7 @@ def test_status_and_analyze_count_the_audit_that_a_studys_target_asks_for(tmp_pa
         pd.read_csv(tmp_path / f"outputs/reports/{n}/table.csv") for n in ("demo", "again")
     )
     assert again.gap_audit.notna().all() and again.equals(first)
+    assert "ignores target" in run("status", "name=demo", "target=gap_audit", cwd=tmp_path)
 
 
 def test_the_readme_audits_a_run_of_the_demo():

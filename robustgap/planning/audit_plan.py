@@ -5,32 +5,29 @@ from dataclasses import replace
 from pathlib import Path
 
 from robustgap.config import (
-    AnalysisSettings,
     Cell,
-    Component,
     MeasureConfig,
     Plan,
     Runtime,
-    Task,
     describe,
 )
 from robustgap.config.compose import Config
 from robustgap.config.measure_config import (
-    AUDIT_COLUMNS,
     AUDIT_MEASURE,
     CURVE_MEASURE,
     SIDE_BY_SIDE,
     Effort,
 )
-from robustgap.config.parsing import built_in_measures, parse_claim, parse_runtime
+from robustgap.config.parsing import parse_claim, parse_runtime
 from robustgap.config.plan import CLAIMED, folder_name
 from robustgap.config.schema import Flag, PositiveInt, parse
 from robustgap.errors import Refusal
 from robustgap.formatting import plural
 from robustgap.planning import grid, preflight
+from robustgap.planning.added_measures import with_audit, with_measuring, with_tasks
 from robustgap.planning.launch import Problems
 from robustgap.planning.outdated import settle_outdated
-from robustgap.planning.stored_plan import chosen_task, given_source, study_to_run, with_measuring
+from robustgap.planning.stored_plan import chosen_task, given_source, study_to_run
 from robustgap.scheduling.run_status import NO_JOBS, run_statuses, undamaged_status
 from robustgap.store.run import Run, RunStatus, find_run, with_work_left
 from robustgap.store.studies import check_listing_name, require_plan
@@ -47,9 +44,7 @@ def plan_study_audit(config: Config, runtime: Runtime) -> Plan:
     if not config.choices["study"]:
         require_plan(runtime.out, grid.study_name(config))
     plan = study_to_run(config, runtime.out, prefer_stored=True)
-    audited = _with_audit(
-        plan, _audit_settings(config, train=True), len(plan.cells) <= SIDE_BY_SIDE
-    )
+    audited = with_audit(plan, _audit_settings(config, train=True), len(plan.cells) <= SIDE_BY_SIDE)
     command = grid.study_command(config)
     if plan.command and command and audited != plan and not plan.command.endswith(command):
         return replace(audited, command=f"{plan.command} && {command}")
@@ -68,8 +63,8 @@ def plan_audit(config: Config, runtime: Runtime, for_jobs: bool) -> tuple[Plan, 
         plan = external_plan.with_other_jobs(plan, config, runtime)
     plan = _with_claims(plan, config, len(problems))
     has_claims = any(cell.levels.get(CLAIMED) for cell in plan.cells)
-    plan = _with_audit(plan, settings, has_claims or len(plan.cells) <= SIDE_BY_SIDE)
-    plan = _with_tasks(plan, with_measuring(plan.tasks, _only_audit))
+    plan = with_audit(plan, settings, has_claims or len(plan.cells) <= SIDE_BY_SIDE)
+    plan = with_tasks(plan, with_measuring(plan.tasks, _only_audit))
     if not plan.external:
         if runtime.outdated == "retrain":
             raise Refusal("An audit does not train. Give outdated=retrain to `robustgap train`.")
@@ -89,37 +84,6 @@ def _only_audit(measuring: MeasureConfig) -> MeasureConfig:
     """The audit runs PGD only once, so its table must not name any restarts."""
     kept = measuring.only(n for n in (AUDIT_MEASURE, CURVE_MEASURE) if n in measuring.measures)
     return replace(kept, attack=replace(kept.attack, restarts=None))
-
-
-def with_audited_targets(plan: Plan, analysis: AnalysisSettings) -> Plan:
-    """A study that analyses one of the audit's columns gets the audit."""
-    named = re.findall(r"\w+", f"{analysis.target} {analysis.second_target} {analysis.control}")
-    if set(named).isdisjoint(AUDIT_COLUMNS) or plan.tasks[0].measuring.audits:
-        return plan
-    return _with_audit(plan, {}, has_curves=False)
-
-
-def _with_audit(plan: Plan, settings: dict[str, object], has_curves: bool) -> Plan:
-    if plan.induced:
-        raise Refusal("A study of induced distributions has no audit. Audit its runs with run=ID.")
-    audit = built_in_measures("audit")[AUDIT_MEASURE]
-    added = {AUDIT_MEASURE: replace(audit, params=audit.params | settings)}
-    if has_curves:
-        shared = {key: value for key, value in settings.items() if key in ("examples", "surrogate")}
-        added[CURVE_MEASURE] = Component(f"robustgap.measures.{CURVE_MEASURE}", shared)
-
-    def extended(measuring: MeasureConfig) -> MeasureConfig:
-        kept = {name: one for name, one in measuring.measures.items() if name != CURVE_MEASURE}
-        return replace(measuring, measures=kept | added)
-
-    return _with_tasks(plan, with_measuring(plan.tasks, extended))
-
-
-def _with_tasks(plan: Plan, tasks: list[Task]) -> Plan:
-    """The id of a task for a file depends on its measures."""
-    ids = {old.id: new.id for old, new in zip(plan.tasks, tasks, strict=True)}
-    cells = tuple(replace(cell, run_id=ids[cell.run_id]) for cell in plan.cells)
-    return replace(plan, tasks=tuple({task.id: task for task in tasks}.values()), cells=cells)
 
 
 def _audit_settings(config: Config, train: bool) -> dict[str, object]:

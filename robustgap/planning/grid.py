@@ -24,6 +24,7 @@ from robustgap.config.recipe_parsing import applies, parse_recipe
 from robustgap.config.runtime import RUNTIME_KEYS
 from robustgap.config.schema import Settings, parse
 from robustgap.errors import Refusal, warn_once
+from robustgap.planning.added_measures import with_audited_targets
 from robustgap.planning.induced_plan import add_induced_runs
 
 # A run's labels leave these groups out while they are at their defaults.
@@ -101,7 +102,9 @@ def expand(config: Config) -> Plan:
     factors += ("eps",) * sets_eps
     plan = Plan(name, factors, tuple(tasks.values()), tuple(cells.values()), paper_grid)
     plan = replace(plan, command=study_command(config))
-    return plan if settings["induced"] is None else add_induced_runs(plan, config)
+    if settings["induced"] is not None:
+        plan = add_induced_runs(plan, config)
+    return with_audited_targets(plan, settings)
 
 
 def study_command(config: Config) -> str | None:
@@ -172,7 +175,7 @@ def _check_used(config: Config, recipes: list[Recipe]) -> None:
 def check_trajectories(config: Config, tasks: list[Task]) -> None:
     measuring, is_listed = tasks[0].measuring, config.given("trajectory_measures")
     if measuring.trajectory is None:
-        if is_listed:
+        if is_listed and config.settings["trajectory_measures"] is not None:
             raise Refusal("trajectory_measures needs trajectories=true.")
         return
     if all(len(task.trajectory) < 2 for task in tasks):

@@ -1,6 +1,6 @@
 """`study name=NAME` and `measure run=ID`: stored recipes, with the measures of the command line."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from robustgap.config.schema import absolute_path
 from robustgap.config.trust import check_trusted
 from robustgap.errors import Refusal
 from robustgap.planning import grid
+from robustgap.planning.added_measures import with_measuring
 from robustgap.planning.budget import plan_study
 from robustgap.store.run import Run
 from robustgap.store.studies import load_plan
@@ -122,15 +123,6 @@ def updated_plan(plan: Plan, config: Config) -> Plan:
     check_trusted((part for task in tasks for part in task.components), config)
     same_attack = not config.overrides_of(["probe"])
     return replace(plan, tasks=tuple(tasks), paper_grid=plan.paper_grid and same_attack)
-
-
-def with_measuring(
-    tasks: Sequence[Task], change: Callable[[MeasureConfig], MeasureConfig]
-) -> list[Task]:
-    """Tasks that share their measures go on sharing them, which keeps the stored plan small."""
-    shared = {id(task.measuring): task.measuring for task in tasks}
-    updated = {key: change(measuring) for key, measuring in shared.items()}
-    return [replace(task, measuring=updated[id(task.measuring)]) for task in tasks]
 
 
 def _with_check(stored: MeasureConfig) -> MeasureConfig:

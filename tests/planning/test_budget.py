@@ -69,6 +69,18 @@ def test_hours_keep_as_many_runs_as_their_prices_allow(monkeypatch):
         planned("study=demo", "budget.hours=0.3")
 
 
+@pytest.mark.parametrize("key", ["target", "second_target", "control"])
+def test_hours_pay_for_the_audit_that_the_analysis_needs(monkeypatch, key):
+    def estimate(plan, *_):
+        stages = {"training": 500, "measures": 1000 * plan.tasks[0].measuring.audits}
+        price = cost.RunCost(stages, "calibrated on a test", {}, 1)
+        return cost.StudyCost({task.id: price for task in plan.tasks}, {})
+
+    monkeypatch.setattr(cost, "estimate", estimate)
+    assert len(planned("study=demo", "budget.hours=1").tasks) == 7
+    assert len(planned("study=demo", "budget.hours=1", f"{key}=gap_audit").tasks) == 2
+
+
 @pytest.mark.parametrize("models", [{}, {"tiny_resnet": {"mem": "9G"}}])
 def test_slurm_jobs_start_in_balanced_order(tmp_path, models):
     args = "name=s", "dataset=digits", "cluster=slurm", "grid.model=[tiny_cnn,tiny_resnet]"
