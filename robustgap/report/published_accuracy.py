@@ -1,7 +1,6 @@
 """Why a model's published robust accuracy does not come back."""
 
 import numpy as np
-from scipy.stats import binomtest
 
 from robustgap.store.audits import AuditedModel
 
@@ -17,6 +16,8 @@ CAUSES = {
 
 def interval(accuracy: float, images: int) -> tuple[float, float]:
     """Wilson's 95% interval of an accuracy, in percent."""
+    from scipy.stats import binomtest  # takes half a second, which only an audit's page should pay
+
     low, high = binomtest(round(accuracy * images / 100), images).proportion_ci(method="wilson")
     return 100 * low, 100 * high
 
