@@ -48,13 +48,13 @@ def start(verb, *args, cwd, env=None, **options):
     )
 
 
-def run(verb, *args, cwd, env=None, code=0):
+def run(verb, *args, cwd, env=None, code=0, fresh=False):
     """Run a command to its end, check its exit status, and return all that it printed.
 
-    With `env`, even an empty one, it gets a new interpreter. Otherwise command_server.py forks it.
+    command_server.py forks it, unless it is `fresh` or `env` has a setting for Python's start.
     """
-    if env is None:
-        status, output = _run_forked(f"robustgap.{verb}", list(map(str, args)), cwd)
+    if not fresh and not any(name.startswith(("PYTHON", "FAST_CLOCK")) for name in env or ()):
+        status, output = run_forked(["-m", f"robustgap.{verb}", *args], cwd, environment(env))
     else:
         with start(verb, *args, cwd=cwd, env=env) as process:
             try:
@@ -73,11 +73,12 @@ def _server():
     return subprocess.Popen(command, cwd=ROOT, env=environment(), text=True, **pipes)
 
 
-def _run_forked(module, args, cwd):
+def run_forked(command, cwd, env):
+    """The exit status and the output of `python COMMAND`."""
     server = _server()
     with tempfile.NamedTemporaryFile("r") as output:
-        request = {"module": module, "args": args, "cwd": os.path.abspath(cwd)}
-        request |= {"env": environment(), "output": output.name}
+        request = {"command": list(map(str, command)), "cwd": os.path.abspath(cwd)}
+        request |= {"env": env, "output": output.name}
         print(json.dumps(request), file=server.stdin, flush=True)
         child = None
         try:

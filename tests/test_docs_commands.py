@@ -12,11 +12,12 @@ import shlex
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from helpers import PYTHONPATH, ROOT
+from helpers import PYTHONPATH, ROOT, run_forked
 from manual import PAGES, blocks, commands, page_name
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("manual")]
@@ -39,11 +40,21 @@ def execute(tmp_path_factory):
         "COLUMNS": "200",
     }
 
-    def execute(folder, *command):
-        done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
-        assert done.returncode == 0, f"{command}\n{done.stdout}{done.stderr}"
-        assert "` ignores " not in done.stderr, f"{command}\n{done.stderr}"
-        return done.stdout
+    def shell(folder, line):
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        done = subprocess.run(["bash", "-c", line], cwd=folder, env=env, text=True, **pipes)
+        return done.returncode, done.stdout
+
+    def execute(folder, line, fresh=False):
+        # Bash splits the line into words, and a fork then saves the command its imports.
+        if line.startswith("robustgap ") and not fresh:
+            words = shell(folder, f"printf '%s\\0' {line}")[1].split("\0")[:-1]
+            script = shutil.which(words[0], path=env["PATH"])
+            status, output = run_forked([script, *words[1:]], folder, env)
+        else:
+            status, output = shell(folder, line)
+        assert status == 0 and "` ignores " not in output, f"{line}\n{output}"
+        return output
 
     return execute
 
@@ -51,7 +62,7 @@ def execute(tmp_path_factory):
 def run_command(command, folder, execute):
     """Run one line in a shell, and check that it did its job."""
     before = {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
-    output = execute(folder, "bash", "-c", command)
+    output = execute(folder, command)
     written = {path for path in folder.rglob("*") if before.get(path) != path.stat().st_mtime_ns}
 
     match shlex.split(command, comments=True):
@@ -81,9 +92,9 @@ def check_command(command, folder, execute):
         case ["robustgap", "study", *_] if "dataset.path=" not in command:  # a dry run reads it
             run_command(shlex.join([*words, "dry_run=true"]), folder, execute)
         case ["robustgap", *_]:
-            assert "dataset:" in execute(folder, *words, "--cfg", "job")
+            assert "dataset:" in execute(folder, shlex.join([*words, "--cfg", "job"]))
         case ["make", *_]:
-            assert execute(ROOT, *words, "--dry-run")
+            assert execute(ROOT, shlex.join([*words, "--dry-run"]))
         case _:
             assert words[0] in ("python3", ".", "pip"), f"{command} does more than install"
 
@@ -103,7 +114,7 @@ def follow(page, folder, execute):
 @pytest.fixture(scope="module")
 def tutorial(tmp_path_factory, execute):
     folder = tmp_path_factory.mktemp("tutorial").resolve()
-    follow(TUTORIAL, folder, execute)
+    follow(TUTORIAL, folder, partial(execute, fresh=True))
     return folder
 
 

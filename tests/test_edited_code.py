@@ -142,7 +142,7 @@ if multiprocessing.parent_process():
     # The status needs no --config-dir, and imports neither torch nor the plug-in.
     edit(project, "lab_parts.py", "weight * SCALE", "SCALE")
     (project / "torch.py").write_text("raise SystemExit('imported')")
-    status = json.loads(run("status", "name=edited", "json=true", cwd=project, env={}))
+    status = json.loads(run("status", "name=edited", "json=true", cwd=project, fresh=True))
     assert status["counts"]["outdated"] == 1
     (project / "torch.py").unlink()
     plan = require_plan(out := project / "outputs", "edited")

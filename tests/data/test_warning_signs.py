@@ -72,6 +72,6 @@ def test_the_commands_check_their_data_first_and_without_torch(tmp_path):
     assert "brighter than 1/255" in refused("train", *args, cwd=tmp_path)
     (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")
     args = *saved(tmp_path, x_test=X[:100]), "name=a", "grid.seed=[0,1]", "dry_run=true"
-    said = run("study", *args, cwd=tmp_path, env={})
+    said = run("study", *args, cwd=tmp_path, fresh=True)
     assert said.count("of the 100 test images are also training images") == 1
     assert not list(tmp_path.glob("outputs/runs/*"))

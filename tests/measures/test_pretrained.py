@@ -67,7 +67,12 @@ def test_googles_vit_counts_its_attention_and_has_no_path_norm():
         images(2, 224),
     )
     with torch.no_grad():
-        logits = ViTForImageClassification.from_pretrained(name)(2 * x - 1).logits
+        theirs = ViTForImageClassification.from_pretrained(name)(2 * x[:1] - 1).logits
+        torch.testing.assert_close(model(x[:1]).logits, theirs, rtol=1e-4, atol=1e-4)
+        # The 12 blocks are alike, so measuring two of them shows as much in a sixth of the time.
+        (blocks,) = (module for module in net.modules() if isinstance(module, nn.ModuleList))
+        del blocks[2:]
+        logits = model(x).logits
     y, matrices = (
         logits.argmax(1),
         {n: p for n, p in model.named_parameters() if n.endswith("weight") and p.dim() > 1},
@@ -88,7 +93,7 @@ def test_googles_vit_counts_its_attention_and_has_no_path_norm():
         attack_check=False,
     )
     assert result["average_ce"] == approx(F.cross_entropy(logits[:1], y[:1]).item(), rel=1e-4)
-    assert len(matrices) == 12 * 6 + 2 and result["euclid_init_norm"] == approx(768 / 74, rel=1e-5)
+    assert len(matrices) == 2 * 6 + 2 and result["euclid_init_norm"] == approx(768 / 14, rel=1e-5)
     assert result["log_prod_of_fro"] == approx(
         sum(2 * math.log(p.detach().double().norm()) for p in matrices.values())
     )

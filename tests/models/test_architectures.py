@@ -139,6 +139,7 @@ def test_a_strided_stem_has_the_convs_result_and_gradient(seed):
 def test_a_steps_gradients_are_those_of_float64_at_every_width():
     # In its own process: oneDNN reads the limit once, and the fault can corrupt memory.
     env = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2", "PYTHONPATH": f"{ROOT}:{ROOT / 'tests'}"}
+    env["OMP_WAIT_POLICY"] = "passive"  # on a busy machine its two threads would mostly spin
     script = [sys.executable, ROOT / "tests/models/gradient_check.py"]
     done = subprocess.run(script, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

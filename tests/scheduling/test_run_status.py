@@ -61,7 +61,7 @@ def runs(tmp_path, tasks):
 
 def test_a_study_shows_each_state_and_groups_failures_without_torch(tmp_path, runs):
     (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")
-    said = run("status", "study=demo", cwd=tmp_path, env={})
+    said = run("status", "study=demo", cwd=tmp_path, fresh=True)
     assert "1 done, 1 diverged, 1 running, 2 to do, 2 failed, 1 damaged" in said
     assert f"{runs[2].id}  seed=2  epoch 2/30" in said
     assert said.count("CUDA out of memory") == 1

@@ -152,7 +152,7 @@ def test_watching_in_a_pipe_prints_each_change_and_ends_with_the_study(study, tm
     rest = watcher.communicate(timeout=100)[0]
     assert watcher.returncode == 0 and "Runs: 5 done." in rest
     assert "\x1b" not in first + rest and first not in rest
-    record = json.loads(run("status", "watch=true", "json=true", cwd=tmp_path, env={}))
+    record = json.loads(run("status", "watch=true", "json=true", cwd=tmp_path, fresh=True))
     assert record["studies"]["demo"]["seconds_left"] == 0
 
 
