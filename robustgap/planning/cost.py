@@ -9,7 +9,12 @@ from importlib.metadata import version
 from pathlib import Path
 
 from robustgap.config import Component, Local, Plan, Recipe, Runtime, Slurm, Task, fingerprint
-from robustgap.config.measure_config import ERRORS_MEASURE, MeasureConfig
+from robustgap.config.measure_config import (
+    AUDIT_MEASURE,
+    CURVE_MEASURE,
+    ERRORS_MEASURE,
+    MeasureConfig,
+)
 from robustgap.data.datasets import dataset_sizes
 from robustgap.planning import flops
 from robustgap.scheduling import local, pool
@@ -97,6 +102,15 @@ def measure_key(measure: Component) -> str:
     return f"{measure.target.rpartition('.')[2]}-{fingerprint(measure)}"
 
 
+def timed_as(name: str, measuring: MeasureConfig) -> Component:
+    """The measure whose time for a pass prices this one.
+
+    An audit skips most of its attacks on synthetic images, so its own timing would be too low.
+    """
+    is_audit = measuring.audits and name in (AUDIT_MEASURE, CURVE_MEASURE)
+    return measuring.measures[ERRORS_MEASURE if is_audit and not measuring.only_audits else name]
+
+
 def training_seconds(recipe: Recipe, timing: Timing, mode: str) -> float:
     """The time of one epoch's training steps. A smaller last batch always runs in eager mode."""
     steps, size = timing.modes["eager"].steps, recipe.batch_size
@@ -148,15 +162,17 @@ def _evaluations(recipe: Recipe, epoch: int, runtime: Runtime) -> Counter[int]:
 
 
 def _missing_measures(task: Task, runtime: Runtime) -> Iterator[tuple[Component, float]]:
-    """Each missing measure of each checkpoint, with its number of forward passes."""
+    """For each missing measure of each checkpoint: what it is timed as, and its forward passes."""
     run, sizes = Run.of(runtime.out, task), dataset_sizes(task.recipe.dataset)
     for checkpoint, measuring in task.to_measure.items():
         folder = run.measures(checkpoint)
         done = load_result(run, measuring).by_measure if task.external else {}
         missing = [name for name in values.missing(folder, measuring) if name not in done]
         robust = _robust_shares(folder, measuring) if missing else {}
-        for measure in map(measuring.measures.__getitem__, missing):
-            yield measure, flops.measure_passes(measure, measuring, task.recipe, sizes, robust)
+        for name in missing:
+            measure = measuring.measures[name]
+            passes = flops.measure_passes(measure, measuring, task.recipe, sizes, robust)
+            yield timed_as(name, measuring), passes
 
 
 def _robust_shares(folder: Path, measuring: MeasureConfig) -> dict[str, float]:

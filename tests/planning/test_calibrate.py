@@ -94,6 +94,22 @@ def test_a_graph_needs_its_memory_on_top_of_the_eager_steps():
     assert (found.device_bytes("eager"), found.device_bytes("graph")) == (2.6e9, 5.6e9)
 
 
+def test_an_audit_is_priced_by_the_timing_of_the_errors(tmp_path):
+    study = *NARROW, "measures=errors", "attack_check=false"
+    plain, audited = planned(*study), planned(*study, "target=gap_audit")
+    errors, passes = plain.tasks[0].measuring.measures["errors"], 1 + (512 + 645) * 24
+    found = timing(measures={cost.measure_key(errors): {str(passes): passes / 100}})
+    key = profiles.model_key(plain.tasks[0].recipe, (1, 8, 8))
+    profile = Profile(Hardware("cuda", "A GPU", version("torch")), False, 0, {}, {key: found})
+    profiles.save(tmp_path, profile)
+    without, with_audit = (
+        cost.estimate(plan, None, Runtime(tmp_path, device="cuda"), Local(None, 1)).seconds
+        for plan in (plain, audited)
+    )
+    # Four models. Half of their images are assumed to survive PGD, and those cost 123 more passes.
+    assert with_audit - without == pytest.approx(4 * (1 + (512 + 645) * (10 + 123 / 2)) / 100)
+
+
 def test_the_cost_is_the_sum_of_its_parts(tmp_path):
     plan = planned(*NARROW, "measures=errors", "attack_check=false", "dataset.train_size=160")
     errors = plan.tasks[0].measuring.measures["errors"]

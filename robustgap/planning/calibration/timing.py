@@ -148,6 +148,7 @@ class _Timer:
 
     def time_measures(self, config: MeasureConfig, run: Run) -> Iterator[None]:
         """Time the measures on a growing fraction of the examples."""
+        config = config.only(n for n, m in config.measures.items() if cost.timed_as(n, config) == m)
         recipe, sizes, last = self.reference, dataset_sizes(self.reference.dataset), 0.0
         few = min(config.sampling.few_examples, config.sampling.examples, sizes.train)
         samples: dict[tuple[str, float], list[float]] = defaultdict(list)
