@@ -140,6 +140,16 @@ def test_the_page_shows_the_comparison_at_equal_training_error(tmp_path):
         assert " | ".join(cells) in line
 
 
+def test_the_page_shows_what_the_measures_cost():
+    costs = pd.read_csv(ROOT / "examples/cifar-fast-measure-costs.csv", index_col="measure")
+    assert list(costs.index) == list(planned("study=cifar_fast").tasks[0].measuring.measures)
+    page = " ".join((ROOT / "docs/results/full-size.md").read_text().split())
+    share = costs.seconds / costs.seconds.sum()
+    assert f"{costs.seconds.sum() / 60:.0f} minutes and {costs.peak_gb.max():.1f} GB" in page
+    assert f"take {share.filter(like='pacbayes').sum():.0%} of that time" in page
+    assert f"{share['average_flat']:.0%} and the errors {share['errors']:.0%}" in page
+
+
 def test_the_committed_model_needs_no_other_setting(test_data, tmp_path):
     file, data = ROOT / "examples/cifar-fast.safetensors", test_data / "cifar10_10k.npz"
     few = "dataset.limit=100", "probe.error_examples=2", "probe.examples=2", "measures=errors"
