@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 from helpers import planned, refused, run
 
+from robustgap.errors import Refusal
 from robustgap.store.run import Run
 
 STUDY = (
@@ -74,3 +75,10 @@ def test_trajectories_change_no_run_id_and_no_row():
 
 def test_a_trajectory_needs_kept_epochs(tmp_path):
     assert "Add keep_epochs=" in refused("study", "study=demo", "trajectories=true", cwd=tmp_path)
+
+
+def test_a_studys_trajectories_can_be_turned_off_together_with_their_measures():
+    off = "study=wong2020", "trajectories=false"
+    assert planned(*off, "trajectory_measures=null").tasks == planned(*off).tasks
+    with pytest.raises(Refusal, match="needs trajectories=true"):
+        planned(*off, "trajectory_measures=[average_ce]")

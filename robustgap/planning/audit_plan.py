@@ -4,20 +4,9 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from robustgap.config import (
-    Cell,
-    MeasureConfig,
-    Plan,
-    Runtime,
-    describe,
-)
+from robustgap.config import Cell, MeasureConfig, Plan, Runtime, describe
 from robustgap.config.compose import Config
-from robustgap.config.measure_config import (
-    AUDIT_MEASURE,
-    CURVE_MEASURE,
-    SIDE_BY_SIDE,
-    Effort,
-)
+from robustgap.config.measure_config import AUDIT_MEASURE, CURVE_MEASURE, SIDE_BY_SIDE, Effort
 from robustgap.config.parsing import parse_claim, parse_runtime
 from robustgap.config.plan import CLAIMED, folder_name
 from robustgap.config.schema import Flag, PositiveInt, parse
