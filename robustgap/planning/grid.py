@@ -173,9 +173,10 @@ def _check_used(config: Config, recipes: list[Recipe]) -> None:
 
 
 def check_trajectories(config: Config, tasks: list[Task]) -> None:
-    measuring, is_listed = tasks[0].measuring, config.given("trajectory_measures")
+    measuring = tasks[0].measuring
+    given = config.settings["trajectory_measures"] if config.given("trajectory_measures") else None
     if measuring.trajectory is None:
-        if is_listed and config.settings["trajectory_measures"] is not None:
+        if given is not None:
             raise Refusal("trajectory_measures needs trajectories=true.")
         return
     if all(len(task.trajectory) < 2 for task in tasks):
@@ -185,10 +186,8 @@ def check_trajectories(config: Config, tasks: list[Task]) -> None:
             f"last. Add keep_epochs={every}, for example. That changes the run ids, so runs "
             "without it are trained again."
         )
-    listed = parse(
-        ColumnNames | None, config.settings["trajectory_measures"], "trajectory_measures"
-    )
-    if is_listed and (absent := sorted(set(listed or ()).difference(measuring.measures))):
+    listed = parse(ColumnNames | None, given, "trajectory_measures")
+    if absent := sorted(set(listed or ()).difference(measuring.measures)):
         raise Refusal(f"trajectory_measures names {absent[0]}, so add its group to measures= too.")
 
 
