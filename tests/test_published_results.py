@@ -22,6 +22,11 @@ def example(name):
     return analysis.read_table(ROOT / f"examples/{name}.csv")
 
 
+def prose(page):
+    """A page of results as one line, so that a phrase is found wherever the page wraps it."""
+    return " ".join((ROOT / f"docs/results/{page}.md").read_text().replace("−", "-").split())
+
+
 def shown(page, heading):
     """The rows of the table under a heading, as lists of cells."""
     text = (ROOT / f"docs/results/{page}.md").read_text().replace("−", "-").replace("`", "")
@@ -107,7 +112,7 @@ def test_the_page_shows_the_ranking():
 
 def test_the_page_shows_the_ranking_under_the_audit():
     table = example("cifar-small-audit")
-    page = " ".join((ROOT / "docs/results/audit.md").read_text().replace("−", "-").split())
+    page = prose("audit")
     measures = analysis.total_tau(table, bootstrap=0).dropna(subset="value").measure
     columns = table[list({*measures, "train_robust_error"})]
     taus = pd.DataFrame(
@@ -143,7 +148,7 @@ def test_the_page_shows_the_comparison_at_equal_training_error(tmp_path):
 def test_the_page_shows_what_the_measures_cost():
     costs = pd.read_csv(ROOT / "examples/cifar-fast-measure-costs.csv", index_col="measure")
     assert list(costs.index) == list(planned("study=cifar_fast").tasks[0].measuring.measures)
-    page = " ".join((ROOT / "docs/results/full-size.md").read_text().split())
+    page = prose("full-size")
     share = costs.seconds / costs.seconds.sum()
     assert f"{costs.seconds.sum() / 60:.0f} minutes and {costs.peak_gb.max():.1f} GB" in page
     assert f"take {share.filter(like='pacbayes').sum():.0%} of that time" in page

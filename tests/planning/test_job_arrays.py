@@ -145,8 +145,8 @@ def test_the_mini_study_is_as_wide_as_the_papers_and_needs_no_data(tmp_path):
 def test_the_papers_dry_run_needs_no_data_cluster_or_torch_and_writes_nothing(tmp_path):
     (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")
     site_file = f"--config-dir={ROOT / 'launch'}", "cluster=example"
-    bare = {"cwd": tmp_path, "env": {"PATH": str(tmp_path)}, "fresh": True}
-    said = run("study", "study=kim2023", *site_file, "dry_run=true", **bare)
+    args, bare = ("study=kim2023", *site_file, "dry_run=true"), {"PATH": str(tmp_path)}
+    said = run("study", *args, cwd=tmp_path, env=bare, fresh=True)
     assert "672 trainings, 1,344 models" in said
     assert "252 GB" in said and "9.2e+20 FLOP" in said and "assumed" in said
     assert "3.9 TB" in said and "robustgap calibrate" in said and "Host memory of a job" in said
