@@ -102,15 +102,16 @@ def nfgsm(
     noise: Weight = 2,
     label_smoothing: float = 0,
     clip_start: bool = True,
+    alpha: Weight = 1,
 ) -> Loss:
     """One gradient step from strong noise, with no projection (de Jorge et al. 2022)."""
-    eps = attacks.per_example(attacker.attack.eps, x)
+    step = attacks.per_example(alpha * attacker.attack.eps, x)
     noisy = x + attacks.uniform_start(x, Attack.of(noise * attacker.attack.eps), None)
     if clip_start:
         noisy.clamp_(0, 1)
     with attacks.evaluating(attacker.network):
         gradient = attacks.input_gradient(attacker.network, noisy, attacks.cross_entropy(y))
-    return standard(model, (noisy + eps * gradient.sign()).clamp(0, 1), y, None, label_smoothing)
+    return standard(model, (noisy + step * gradient.sign()).clamp(0, 1), y, None, label_smoothing)
 
 
 def trades(

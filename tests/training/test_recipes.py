@@ -57,7 +57,7 @@ def test_smoothing_changes_only_the_cross_entropy_on_the_labels(method):
     torch.testing.assert_close(losses[1] - losses[0], change)
 
 
-@pytest.mark.parametrize("settings", [{}, {"clip_start": False}])
+@pytest.mark.parametrize("settings", [{}, {"clip_start": False}, {"alpha": 0.8}])
 def test_nfgsm_steps_once_from_strong_noise_and_does_not_project(settings):
     model, x, y = problem()
     seen = []
@@ -69,10 +69,11 @@ def test_nfgsm_steps_once_from_strong_noise_and_does_not_project(settings):
     torch.manual_seed(1)
     noisy = x + torch.empty_like(x).uniform_(-0.2, 0.2)
     assert noisy.min() < 0 and noisy.max() > 1
-    noisy = noisy if settings else noisy.clamp(0, 1)
-    expected = (noisy + 0.1 * gradient_at(model, noisy, y).sign()).clamp(0, 1)
+    noisy = noisy.clamp(0, 1) if settings.get("clip_start", True) else noisy
+    step = 0.1 * settings.get("alpha", 1)
+    expected = (noisy + step * gradient_at(model, noisy, y).sign()).clamp(0, 1)
     torch.testing.assert_close(seen[0], expected)
-    assert 0.25 < (seen[0] - x).abs().max() <= 0.3
+    assert 0.15 + step < (seen[0] - x).abs().max() <= 0.2 + step
 
 
 def test_gradient_alignment_matches_a_loop_over_the_examples():
