@@ -1,4 +1,4 @@
-# N-FGSM with half of the usual noise. It is the method of study=cifar_fast.
+# N-FGSM with half of the usual noise.
 _target_: robustgap.training.nfgsm
 uses_steps: false
 noise: 1
