@@ -22,15 +22,18 @@ def example(name):
     return analysis.read_table(ROOT / f"examples/{name}.csv")
 
 
+def text_of(page):
+    return (ROOT / f"docs/results/{page}.md").read_text().replace("−", "-")
+
+
 def prose(page):
     """A page of results as one line, so that a phrase is found wherever the page wraps it."""
-    return " ".join((ROOT / f"docs/results/{page}.md").read_text().replace("−", "-").split())
+    return " ".join(text_of(page).split())
 
 
 def shown(page, heading):
     """The rows of the table under a heading, as lists of cells."""
-    text = (ROOT / f"docs/results/{page}.md").read_text().replace("−", "-").replace("`", "")
-    section = text.split(f"\n## {heading}")[1].partition("\n## ")[0]
+    section = text_of(page).replace("`", "").split(f"\n## {heading}")[1].partition("\n## ")[0]
     lines = re.findall(r"^\|(.*)\|$", section.replace(" (baseline)", ""), re.MULTILINE)[2:]
     assert len(lines) >= 4
     return [[cell.strip() for cell in line.split("|")] for line in lines]
@@ -145,9 +148,23 @@ def test_the_page_shows_the_comparison_at_equal_training_error(tmp_path):
         assert " | ".join(cells) in line
 
 
+def test_the_files_of_wong2020_are_one_whole_run_and_the_docs_show_it():
+    (task,) = planned("study=wong2020").tasks
+    [model] = example("wong2020-models").itertuples()
+    epochs = example("wong2020-trajectories").set_index("epoch")
+    history = pd.read_csv(ROOT / "examples/wong2020-history.csv", index_col="epoch")
+    assert list(history.index) == list(range(1, task.recipe.epochs + 1))
+    assert list(epochs.index) == [0, 3, 6, 9, 12, 15] and set(epochs.run_id) == {model.run_id}
+    assert epochs.gap[15] == model.gap
+    measures = task.measuring.measures.keys() - {"errors", "attack_check"}
+    assert len(measures) == 27 and np.isfinite([getattr(model, name) for name in measures]).all()
+    assert f"{model.gap:.2f} ± {model.gap_stderr:.2f} points" in prose("full-size")
+    assert f"`study=wong2020` | {100 - model.test_error:.2f} |" in (ROOT / "README.md").read_text()
+
+
 def test_the_page_shows_what_the_measures_cost():
-    costs = pd.read_csv(ROOT / "examples/cifar-fast-measure-costs.csv", index_col="measure")
-    assert list(costs.index) == list(planned("study=cifar_fast").tasks[0].measuring.measures)
+    costs = pd.read_csv(ROOT / "examples/wong2020-measure-costs.csv", index_col="measure")
+    assert list(costs.index) == list(planned("study=wong2020").tasks[0].measuring.measures)
     page = prose("full-size")
     share = costs.seconds / costs.seconds.sum()
     assert f"{costs.seconds.sum() / 60:.0f} minutes and {costs.peak_gb.max():.1f} GB" in page
@@ -161,8 +178,8 @@ def test_the_committed_model_needs_no_other_setting(test_data, tmp_path):
     given = f"checkpoint={file}", "model=fast_cnn", "dataset=npz", f"dataset.path={data}"
     run("measure", *given, *few, "probe.steps=1", "probe.step_size=8/255", cwd=tmp_path)
     row = pd.read_csv(tmp_path / "outputs/reports/measured-cifar-fast/table.csv").iloc[0]
-    # Three standard errors around the documented 78.35. One step leaves a little more than PGD-50.
-    assert 66 < 100 - row["test_error"] < 91 and 35 < row["test_robust_acc"] < 65
+    # Three standard errors around the documented 77.8. One step leaves a little more than PGD-50.
+    assert 65 < 100 - row["test_error"] < 90 and 35 < row["test_robust_acc"] < 65
     assert file.stat().st_size < 5e6
 
 
