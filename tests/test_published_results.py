@@ -156,6 +156,7 @@ def test_the_files_of_wong2020_are_one_whole_run_and_the_docs_show_it():
     assert list(history.index) == list(range(1, task.recipe.epochs + 1))
     assert list(epochs.index) == [0, 3, 6, 9, 12, 15] and set(epochs.run_id) == {model.run_id}
     assert epochs.gap[15] == model.gap
+    assert epochs.drop(columns="robust_acc_lost").notna().all(axis=None)
     measures = task.measuring.measures.keys() - {"errors", "attack_check"}
     assert len(measures) == 27 and np.isfinite([getattr(model, name) for name in measures]).all()
     assert f"{model.gap:.2f} ± {model.gap_stderr:.2f} points" in prose("full-size")
