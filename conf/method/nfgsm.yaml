@@ -2,5 +2,4 @@
 _target_: robustgap.training.nfgsm
 uses_steps: false # so `steps` and `step_size` stay out of the run's id
 noise: 2 # the radius of the random start, in multiples of eps
-alpha: null # the size of the step, in multiples of eps; null means 1
 clip_start: null # null or true: clip the noisy image to [0, 1] before the gradient is taken
