@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
-from scipy.special import bdtrc
 from torch import Tensor
 
 from robustgap.attacks.gradient_ascent import Ball, cross_entropy, input_gradient
@@ -249,7 +248,11 @@ def _other_attacks(search: Search, surrogates: dict[str, Guide]) -> Iterator[Che
 
 def is_large_drop(lost: int, images: int) -> bool:
     """Whether a healthy model would hardly ever lose this many images of its sample."""
-    return lost > 0 and bool(bdtrc(lost - 1, images, HEALTHY_DROP) < FALSE_ALARMS)
+    if lost <= HEALTHY_DROP * images:
+        return False
+    from scipy.special import bdtrc  # takes half a second, which a healthy model need not pay
+
+    return bool(bdtrc(lost - 1, images, HEALTHY_DROP) < FALSE_ALARMS)
 
 
 def _drop(search: Search, right_under_pgd: Tensor) -> Check:
