@@ -1,15 +1,12 @@
-import contextlib
 import dataclasses
 import functools
-import json
 import os
-import signal
 import subprocess
 import sys
-import tempfile
-from pathlib import Path
 
 import pytest
+from forked import PYTHONPATH, Forked, can_fork
+from forked import ROOT as ROOT
 
 from robustgap.config.component import add_import_paths
 from robustgap.config.compose import compose
@@ -19,9 +16,6 @@ from robustgap.planning import grid
 from robustgap.results.study_table import collect_study
 from robustgap.scheduling.run_status import run_statuses
 from robustgap.store.run import Run
-
-ROOT = Path(__file__).resolve().parent.parent
-PYTHONPATH = os.pathsep.join(map(str, (ROOT, ROOT / "tests/fast_start")))
 
 
 def skip_or_fail(reason):
@@ -35,62 +29,27 @@ def environment(more=None):
     return {**os.environ, "PYTHONPATH": PYTHONPATH, "COLUMNS": "200", **(more or {})}
 
 
-def start(verb, *args, cwd, env=None, **options):
-    """Start `python -m robustgap.VERB ARGS` in `cwd`."""
-    return subprocess.Popen(
-        [sys.executable, "-m", f"robustgap.{verb}", *map(str, args)],
-        cwd=cwd,
-        env=environment(env),
-        text=True,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        **options,
-    )
+def start(verb, *args, cwd, env=None, fresh=False, **options):
+    """Start `python -m robustgap.VERB ARGS` in `cwd`.
+
+    It is forked with its imports done, unless it is `fresh` or needs more than a fork can give.
+    """
+    command, env = ["-m", f"robustgap.{verb}", *map(str, args)], environment(env)
+    if not fresh and set(options) <= {"start_new_session"} and can_fork(cwd, env):
+        return Forked(command, cwd, env, **options)
+    options |= {"text": True, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    return subprocess.Popen([sys.executable, *command], cwd=cwd, env=env, **options)
 
 
 def run(verb, *args, cwd, env=None, code=0, fresh=False):
-    """Run a command to its end, check its exit status, and return all that it printed.
-
-    command_server.py forks it, unless it is `fresh` or `env` has a setting for Python's start.
-    """
-    if not fresh and not any(name.startswith(("PYTHON", "FAST_CLOCK")) for name in env or ()):
-        status, output = run_forked(["-m", f"robustgap.{verb}", *args], cwd, environment(env))
-    else:
-        with start(verb, *args, cwd=cwd, env=env) as process:
-            try:
-                output = process.communicate(timeout=500)[0]
-            finally:
-                process.kill()
-        status = process.returncode
-    assert status == code, output
-    return output
-
-
-@functools.cache
-def _server():
-    command = [sys.executable, ROOT / "tests/fast_start/command_server.py"]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    return subprocess.Popen(command, cwd=ROOT, env=environment(), text=True, **pipes)
-
-
-def run_forked(command, cwd, env):
-    """The exit status and the output of `python COMMAND`."""
-    server = _server()
-    with tempfile.NamedTemporaryFile("r") as output:
-        request = {"command": list(map(str, command)), "cwd": os.path.abspath(cwd)}
-        request |= {"env": env, "output": output.name}
-        print(json.dumps(request), file=server.stdin, flush=True)
-        child = None
+    """Run a command to its end, check its exit status, and return all that it printed."""
+    with start(verb, *args, cwd=cwd, env=env, fresh=fresh) as process:
         try:
-            child = int(server.stdout.readline())
-            return int(server.stdout.readline()), output.read()
-        except BaseException:  # such as a timeout, after which its answer would reach the next test
-            _server.cache_clear()
-            server.kill()
-            if child:
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(child, signal.SIGKILL)
-            raise
+            output = process.communicate()[0]
+        finally:
+            process.kill()
+    assert process.returncode == code, output
+    return output
 
 
 def refused(verb, *args, cwd, env=None):

@@ -17,7 +17,8 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from helpers import PYTHONPATH, ROOT, run_forked
+from forked import Forked
+from helpers import PYTHONPATH, ROOT
 from manual import PAGES, blocks, commands, page_name
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("manual")]
@@ -50,7 +51,8 @@ def execute(tmp_path_factory):
         if line.startswith("robustgap ") and not fresh:
             words = shell(folder, f"printf '%s\\0' {line}")[1].split("\0")[:-1]
             script = shutil.which(words[0], path=env["PATH"])
-            status, output = run_forked([script, *words[1:]], folder, env)
+            with Forked([script, *words[1:]], folder, env) as process:
+                output, status = process.communicate()[0], process.returncode
         else:
             status, output = shell(folder, line)
         assert status == 0 and "` ignores " not in output, f"{line}\n{output}"

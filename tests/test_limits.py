@@ -150,7 +150,7 @@ def test_slips_draw_a_warning_or_a_suggestion(tmp_path):
 
 @pytest.mark.slow
 def test_a_closed_pipe_and_an_early_ctrl_c_give_no_traceback(tmp_path):
-    with start("status", "study=kim2023", "json=true", cwd=tmp_path) as process:
+    with start("status", "study=kim2023", "json=true", cwd=tmp_path, fresh=True) as process:
         process.stdout.readline()
         process.stdout.close()
     assert process.returncode == 141

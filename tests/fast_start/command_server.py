@@ -1,10 +1,12 @@
-"""Runs each command in a process of its own, forked after the large libraries were imported.
+"""Runs each command in a process of its own, forked after the slow imports.
 
-Those imports take several seconds, which is longer than most commands of the tests. robustgap is
-imported anew by each command, and by each of its workers. A request is one line of JSON. The answer
-is a line with the process id, and then a line with the exit status.
+Those take several seconds, which is longer than most commands of the tests. A request is a socket
+and the command's output file. The socket brings one line of JSON, and gets a line with the process
+id, and then a line with the exit status.
 """
 
+import atexit
+import contextlib
 import fcntl
 import gc
 import importlib
@@ -16,57 +18,80 @@ import signal
 import socket
 import sys
 
-LIBRARIES = (
-    *("hydra", "pandas", "pydantic.main", "rich.progress", "scipy.stats", "torch", "torch._dynamo"),
-    *("matplotlib.figure", "matplotlib.backends.backend_agg", "matplotlib.backends.backend_pdf"),
-    *("submitit", "safetensors.torch", "jinja2"),
+MODULES = (
+    *("torch._dynamo", "scipy.stats", "safetensors.torch", "matplotlib.backends.backend_pdf"),
+    *("robustgap.report", "robustgap.scheduling.stages", "robustgap.planning.launch"),
+    *("robustgap.cli", "robustgap.planning.dry_run", "robustgap.planning.stored_recipe"),
 )
 # The most processes that each command usually spawns. Further ones get a new interpreter.
 SPARES = {"study": 3, "calibrate": 6, "train": 1, "measure": 1, "audit": 2}
+LIBRARY_PATH = [path for path in sys.path[1:] if path not in os.environ["PYTHONPATH"].split(":")]
 
 
 def serve():
-    """Returns only in a forked process, with its request."""
-    for line in sys.stdin:
-        if not (child := os.fork()):
-            return json.loads(line)
-        print(child, flush=True)
-        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
+    """Returns only in a command's process, with its request."""
+    requests = socket.socket(fileno=0)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    while fds := socket.recv_fds(requests, 1, 2)[1]:
+        if not os.fork():
+            requests.detach()
+            return watch(*fds)
+        for fd in fds:
+            os.close(fd)
     os._exit(0)
 
 
-def become(command, cwd, env, output):
+def watch(channel, output):
+    """Start the command, and report its end."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    with socket.socket(fileno=channel) as test, test.makefile() as stream:
+        request = json.loads(stream.readline())
+        if not (child := os.fork()):
+            return request | {"output": output}
+        os.close(output)
+        with contextlib.suppress(ConnectionError):
+            test.sendall(b"%d\n" % child)
+            test.sendall(b"%d\n" % os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    os._exit(0)
+
+
+def become(command, cwd, env, output, start_new_session):
     """Do what `python COMMAND > OUTPUT 2>&1` does, for `-m MODULE ...` or `SCRIPT ...`."""
-    with open(os.devnull) as nothing, open(output, "a") as file:
+    with open(os.devnull) as nothing, open(output, "w") as file:
         os.dup2(nothing.fileno(), 0)
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
+    if start_new_session:
+        os.setsid()
     is_module = command[0] == "-m"
     verb = command[1].rpartition(".")[2] if len(command) > 1 else None
     keep_spares(SPARES.get(verb, 0))
-    start_afresh(command, cwd, env)
-    stand_ins = [name for name in os.listdir() if name.endswith(".py") and name[:-3] in sys.modules]
-    assert not stand_ins, f"{stand_ins} would be ignored, so call run() with fresh=True"
+    start_afresh(command, cwd, env, cwd if is_module else os.path.dirname(command[0]))
     if is_module:
-        sys.path[0], sys.argv = os.getcwd(), ["-m", *command[2:]]
+        sys.argv = ["-m", *command[2:]]
+        importlib.reload(sys.modules["robustgap"])  # it looks at how Python was started
         runpy.run_module(command[1], run_name="__main__", alter_sys=True)
     else:
-        sys.path[0], sys.argv = os.path.dirname(command[0]), command
+        sys.argv = command
         runpy.run_path(command[0], run_name="__main__")
 
 
-def start_afresh(command, cwd, env):
+def start_afresh(command, cwd, env, first_path):
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(env)
     sys.orig_argv = [sys.executable, *command]
+    sys.path[:] = first_path, *env["PYTHONPATH"].split(":"), *LIBRARY_PATH
+    del sys.modules["sitecustomize"]
+    with contextlib.suppress(ModuleNotFoundError):
+        importlib.import_module("sitecustomize")
     # Otherwise a command that forgot to seed these would still repeat its results.
     sys.modules["numpy"].random.seed()
     sys.modules["torch"].default_generator.seed()
 
 
 def keep_spares(count):
-    """Fork children now, while nothing of robustgap is loaded, for `multiprocessing` to spawn."""
+    """Fork children before the command changes anything, for `multiprocessing` to spawn."""
     spares, spawn = [], multiprocessing.util.spawnv_passfds
     for _ in range(count):
         ours, theirs = socket.socketpair()
@@ -92,6 +117,7 @@ def keep_spares(count):
 
 
 def wait_to_be_spawned(channel):
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # the whole group gets Ctrl-C
     with channel, channel.makefile() as stream:
         if not (received := socket.recv_fds(channel, 1, 64)[1]):  # the command has ended
             os._exit(0)
@@ -103,14 +129,28 @@ def wait_to_be_spawned(channel):
     for fd, number in zip(moved, numbers, strict=True):
         os.dup2(fd, number)
         os.close(fd)
-    start_afresh(command, cwd, env)
+    start_afresh(command, cwd, env, "")
     signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
     sys.argv = ["-c", command[-1]]
     exec(command[-2], {})  # it ends with sys.exit
 
 
+def leave():
+    """Skip the last part of Python's exit, which frees every module and so copies all its pages."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+
+
 if __name__ == "__main__":
-    for library in LIBRARIES:
-        importlib.import_module(library)
+    status = 1
+    atexit.register(leave)  # first, so that it runs last
+    for module in MODULES:
+        importlib.import_module(module)
     gc.freeze()
-    become(**serve())
+    try:
+        become(**serve())
+        status = 0
+    except SystemExit as end:
+        status = 1 if isinstance(end.code, str) else end.code or 0
+        raise
