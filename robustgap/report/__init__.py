@@ -58,7 +58,7 @@ def _last_epochs(rows: ResultsTable) -> ResultsTable:
 
 def _write(findings: Findings, folder: Path, name: str, source: str | None = None) -> str:
     """Every report is written here. Return its summary as text for a terminal."""
-    with background.second_process() as start:
+    with background.second_process(len(findings.epochs or findings.rows)) as start:
         if findings.induced:
             title = f"{name}: induced distributions on {findings.induced.study.dataset}"
             sections, opening = layout.build(layout.INDUCED, findings, start), list[str]()
@@ -84,8 +84,7 @@ def _answer(
     findings.begin(correlation.within, findings.models, start)  # it takes longest
     question, note = layout.choose_question(findings)
     if findings.is_small:  # correlations.csv still has the rows of the full report
-        layout.build(layout.FULL, findings)
-        findings.left_out.clear()
+        layout.build(layout.STATISTICS, replace(findings, left_out=[]))
     parts = layout.FEW_RUNS if findings.is_small else layout.FULL
     sections = layout.build(layout.opening_with(question, parts), findings, start)
     opening = next(iter(sections.values()))

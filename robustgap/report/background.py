@@ -18,6 +18,7 @@ from robustgap.report import fonts
 
 # A spawned process would run the caller's script again, and forking is safe only on Linux.
 CAN_FORK = sys.platform == "linux"
+MIN_ROWS = 20  # the statistics of a smaller table take about as long as the fork
 
 Task = Callable[[], Any]
 Start = Callable[[Task], Task]  # starts a task, and gives a function that waits for its result
@@ -29,8 +30,9 @@ def later(task: Task) -> Task:
 
 
 @contextmanager
-def second_process() -> Iterator[Start]:
-    if not CAN_FORK or multiprocessing.current_process().daemon:  # a daemon may have no children
+def second_process(rows: int) -> Iterator[Start]:
+    # A daemon may have no children.
+    if not CAN_FORK or rows < MIN_ROWS or multiprocessing.current_process().daemon:
         yield later
         return
     fonts.families()  # before the fork, so that this process removes the font's file

@@ -41,6 +41,7 @@ class Column:
     n: Sequence[int] | None = None  # shown in the CSV file, and as a tooltip on the page
     scale: tuple[float, float] | None = None  # the values that get no colour and full colour
     bold: Sequence[bool] | None = None
+    underlined: Sequence[bool] | None = None  # only in the table for a paper
 
 
 @dataclass(frozen=True)

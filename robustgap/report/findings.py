@@ -25,6 +25,7 @@ Key = tuple[str, str, Statistic]  # with the target and the condition of its mod
 SEARCHED = "pacbayes_flat", "pacbayes_mag_flat", "pacbayes_flat_pgd", "pacbayes_mag_flat_pgd"
 SEARCH_ENDS = 0.5, 1e5
 MAX_CONFIGURATIONS = 40  # the rows of a comparison that fit on one page of a paper
+_BOOKKEEPING = "attack", "checkpoint", "selected_on", "dataset", "seed"
 _OWN_ATTACK = "each run's own validation attack"
 MIN_RUNS = 4  # three runs are in perfect order, or in reverse, one time in three by chance
 
@@ -208,10 +209,11 @@ class Findings:
             parts.insert(0, along_training.trends(self.induced.table, self.rows.settings.tau))
         return pd.concat([part for part in parts if len(part)] or parts)
 
-    def values(self, column: str) -> list[str]:
-        """The distinct entries of a bookkeeping column."""
-        table = self.rows.table
-        return [cell for cell in ordered(levels(table[column])) if cell] if column in table else []
+    @cached_property
+    def values(self) -> dict[str, list[str]]:
+        """The distinct entries of each bookkeeping column."""
+        notes = self.rows.table.reindex(columns=_BOOKKEEPING)
+        return {name: [cell for cell in ordered(levels(notes[name])) if cell] for name in notes}
 
     def facts(self, models: ResultsTable, tau: bool = True) -> str:
         """The end of every caption: n, the attack, the checkpoint rule and the tau variant."""
@@ -219,10 +221,10 @@ class Findings:
         if self.study and not where:  # a filter may leave only some attacks or checkpoints
             attack, rule = self.study.attack, self.study.checkpoint_rule
         else:
-            attack = join_words(self.values("attack"), 3)
-            rule = join_words(self.values("checkpoint"), 3)
-            if "best" in self.values("checkpoint") and self.values("selected_on"):
-                rule += f", the best chosen on {join_words(self.values('selected_on'))} data"
+            attack = join_words(self.values["attack"], 3)
+            rule = join_words(self.values["checkpoint"], 3)
+            if "best" in self.values["checkpoint"] and self.values["selected_on"]:
+                rule += f", the best chosen on {join_words(self.values['selected_on'])} data"
         if models.target in AUDIT_COLUMNS:
             attack = f"the audit for {models.target}, and otherwise {attack or 'not stated'}"
         kept = f" where {where}" if where else ""

@@ -88,6 +88,10 @@ FEW_RUNS: Layout = {
     **{title: FULL[title] for title in (equal_error.AT_THE_END, OVERFITTING, OWN_CURVES)},
     **{title: FULL[title] for title in ("Tracking", RUNS, "Glossary")},
 }
+# The sections of a full report that may add rows to correlations.csv.
+STATISTICS: Layout = FULL | dict.fromkeys(
+    (equal_error.AT_THE_END, OWN_CURVES, RUNS, "Glossary"), ()
+)
 INDUCED: Layout = {
     "Do they rise together?": [induced.summary, per_setting(induced.by_epoch)],
     "Learning induced data": [per_setting(induced_figures.learning_curves)],

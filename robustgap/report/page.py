@@ -25,6 +25,14 @@ _NO_LETTERS = (
     "The font of the figures lacks the letters {}, and draws boxes in their place. To avoid that, "
     "use Latin, Greek or Cyrillic letters in the names of columns and levels."
 )
+_JINJA = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_JINJA.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
 
 
 def write_page(
@@ -66,15 +74,7 @@ def _render(
     for figure in (block for block in blocks if isinstance(block, Figure)):
         images, lacking[figure.name] = figure.rendered() if figure.rendered else render(figure)
         files |= {f"figures/{figure.name}.{k}": image for k, image in images.items()}
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    page = environment.get_template("index.html").render(
+    page = _JINJA.get_template("index.html").render(
         title=title,
         sections=sections,
         data=sorted(data, key=lambda name: (name.endswith(".json"), name != "table.csv")),

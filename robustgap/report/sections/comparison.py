@@ -149,8 +149,12 @@ def _title(quantity: str, checkpoint: str) -> str:
 
 def _means(found: Comparison, quantity: str, checkpoint: str) -> Column:
     mean, std, n = (list(cells) for _, cells in found.summary(quantity, checkpoint).items())
-    bold = list(found.leaders(quantity, checkpoint)[1]) if quantity in QUANTITIES else None
-    return Column(_title(quantity, checkpoint), mean, DIGITS, std, n=n, bold=bold)
+    column = Column(_title(quantity, checkpoint), mean, DIGITS, std, n=n)
+    if quantity not in QUANTITIES:
+        return column
+    is_best, is_close = found.leaders(quantity, checkpoint)
+    # Few seeds can make a whole column tie, so the best value has a mark of its own.
+    return replace(column, bold=list(is_close), underlined=list(is_best & (found.most_seeds > 1)))
 
 
 def _results(found: Comparison) -> Columns:
@@ -183,9 +187,6 @@ def _for_paper(findings: Findings, caption: str, results: Columns) -> str:
     columns = [PaperColumn("", "Configuration", names)]
     for (quantity, checkpoint), column in results.items():
         entries = [_entry(column, at, found.is_reference[at]) for at in shown]
-        if quantity in QUANTITIES and found.most_seeds > 1:  # few seeds can make a whole column tie
-            is_best = found.leaders(quantity, checkpoint)[0][shown]
-            entries = [replace(e, underlined=on) for e, on in zip(entries, is_best, strict=True)]
         title = title_of(findings, quantity, heading=True)
         columns.append(PaperColumn(*((title, checkpoint) if checkpoint else ("", title)), entries))
     if len(set(found.seeds[shown])) > 1:
@@ -196,9 +197,9 @@ def _for_paper(findings: Findings, caption: str, results: Columns) -> str:
 
 def _entry(column: Column, at: int, is_reference: bool) -> Entry:
     value = column.values[at]
-    if column.std is not None and column.bold is not None:
+    if column.std and column.bold and column.underlined:
         spread = "" if np.isnan(column.std[at]) else f"± {fixed(column.std[at])}"
-        return Entry(fixed(value), spread, column.bold[at])
+        return Entry(fixed(value), spread, column.bold[at], column.underlined[at])
     if np.isnan(value):
         return Entry("ref." if is_reference else DASH)
     assert column.low is not None and column.high is not None

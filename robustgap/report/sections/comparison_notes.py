@@ -33,7 +33,7 @@ def title_of(findings: Findings, quantity: str, heading: bool = False) -> str:
     if quantity == "difference":
         return f"Δ {title_of(findings, findings.comparison.strongest, heading)}"
     if quantity == "robust":
-        attacks = {attack.partition("-")[0] for attack in findings.values("attack")}
+        attacks = {attack.partition("-")[0] for attack in findings.values["attack"]}
         quantity = attacks.pop() if attacks in ({"PGD"}, {"APGD"}) else quantity
     return quantity[0].upper() + quantity[1:] if heading else quantity
 
@@ -98,7 +98,7 @@ def _method(findings: Findings) -> Iterator[str]:
     is_last = findings.comparison.configurations.models["checkpoint"][: len(rows)] != "best"
     epochs = recorded(study, runs, "epochs") or _counts(notes["epoch"][is_last.to_numpy()])
     yield f"Epochs: {format_range(epochs) or 'not stated'}."
-    if datasets := findings.values("dataset"):
+    if datasets := findings.values["dataset"]:
         yield f"Data: {join_words(datasets, 4)}."
     counts = {column: recorded(study, runs, column) for column in IMAGES}
     counts["test_robust_error"] = counts["test_robust_error"] or _counts(notes["test_size"])

@@ -106,9 +106,9 @@ def runs(findings: Findings) -> Iterator[Block]:
 
 def design(findings: Findings) -> Iterator[Block]:
     models, study = findings.models, findings.study
-    datasets = [study.dataset] if study and study.dataset else findings.values("dataset")
+    datasets = [study.dataset] if study and study.dataset else findings.values["dataset"]
     where = f" on {join_words(datasets)}" if datasets else ""
-    seeds = models.levels["seed"].nunique() if findings.values("seed") else 0
+    seeds = models.levels["seed"].nunique() if findings.values["seed"] else 0
     with_seeds = f", with {plural(seeds, 'seed')}" if seeds else ""
     yield f"The statistics use {models.describe()}{where}{with_seeds}."
     if seeds == 1 and not findings.is_small:
