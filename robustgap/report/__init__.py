@@ -18,6 +18,7 @@ from robustgap.report.audit_page import write_audit_page
 from robustgap.report.findings import Findings
 from robustgap.report.page import write_page
 from robustgap.report.sections import runs_and_data, summary
+from robustgap.report.tables import for_terminal
 from robustgap.results import trajectory_table
 from robustgap.results.audit_results import collect_audits
 from robustgap.results.csv_writer import frame_text
@@ -72,9 +73,7 @@ def _write(findings: Findings, folder: Path, name: str, source: str | None = Non
         # `where` may have dropped rows, so never overwrite the input.
         inputs = [Path(source), schema_path(Path(source))] if source else []
         write_page(folder, title, sections, data, inputs)
-    lines = filter(None, summary.terminal(findings, opening))
-    # A column's name must not reach the terminal as an escape sequence.
-    return "\n".join("".join(c if c.isprintable() else "?" for c in line) for line in lines)
+    return for_terminal(filter(None, summary.terminal(findings, opening)))
 
 
 def _answer(

@@ -1,6 +1,7 @@
 """The audit's page: one file, for one model or a few side by side."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +13,14 @@ from robustgap.formatting import join_words, plural
 from robustgap.report.blocks import Block, Column, Figure, Photos, Table
 from robustgap.report.colors import COLORS, GREY
 from robustgap.report.page import write_single_file
-from robustgap.report.plots import MARKERS
+from robustgap.report.plots import MARKERS, short
 from robustgap.report.published_accuracy import (
     accuracy_by_radius,
     explain_claim,
     interval,
     radius_of_claim,
 )
-from robustgap.report.tables import as_text
+from robustgap.report.tables import as_text, for_terminal
 from robustgap.store.audits import AuditedModel, AuditSummary, Witness
 
 Models = Sequence[AuditedModel]
@@ -60,8 +61,8 @@ def write_audit_page(path: Path, models: Models) -> str:
     subject = models[0].name if len(models) == 1 else plural(len(models), "model")
     write_single_file(path, f"Audit of {subject}", sections)
     answer: list[str | Table] = [block for block in _answer(models) if block != UPPER_BOUND]
-    lines = as_text(answer if len(models) <= SIDE_BY_SIDE else answer[:1], SIDE_BY_SIDE)
-    return "\n".join("".join(c if c.isprintable() else "?" for c in line) for line in lines)
+    shown = answer if len(models) <= SIDE_BY_SIDE else answer[:1]
+    return for_terminal(as_text(shown, SIDE_BY_SIDE))
 
 
 def verdict(summary: AuditSummary) -> str:
@@ -177,7 +178,7 @@ def _curves(models: Models) -> Iterator[Block]:
                 2 * model.summary.eps if (radius or 0) <= 2 * model.summary.eps else np.inf
             )
             style = {"color": color, "marker": marker, "markersize": 2.5}
-            axis.plot(scale * radii[shown], accuracies[shown], label=_short(model.name), **style)
+            axis.plot(scale * radii[shown], accuracies[shown], label=short(model.name, 48), **style)
             axis.axvline(scale * model.summary.eps, color=GREY, linewidth=0.6, linestyle=":")
             if radius is not None:
                 axis.plot(scale * radius, model.claimed, "*", color=color, markersize=9)
@@ -201,10 +202,6 @@ def _curves(models: Models) -> Iterator[Block]:
     yield Table("eps", "The points of the curve.", columns[len(drawn) == 1 :], "As a table")
 
 
-def _short(name: str) -> str:
-    return name if len(name) <= 48 else f"{name[:30]}…{name[-17:]}"
-
-
 def _classes(models: Models) -> Iterator[Block]:
     for number, (model, named) in enumerate(_named(models), 1):
         classes = model.summary.classes
@@ -213,7 +210,8 @@ def _classes(models: Models) -> Iterator[Block]:
             f"{named}Clean and robust accuracy of each class. The weakest is class "
             f"{weakest.label}, with {weakest.robust:.1f}% of {plural(weakest.images, 'image')}."
         )
-        yield Figure(f"classes-{number}", caption, _class_bars(model.summary), (SIZE[0], 1.9))
+        draw = partial(_class_bars, model.summary)
+        yield Figure(f"classes-{number}", caption, draw, (SIZE[0], 1.9))
         columns = [
             Column("class", [one.label for one in classes], 0),
             Column("images", [one.images for one in classes], 0),
@@ -223,19 +221,16 @@ def _classes(models: Models) -> Iterator[Block]:
         yield Table(f"classes-{number}", f"{named}Accuracy by class.", columns, "As a table")
 
 
-def _class_bars(summary: AuditSummary) -> Any:
-    def draw(figure: Any) -> None:
-        axis, is_few = figure.subplots(), len(summary.classes) <= LABELLED_CLASSES
-        classes = summary.classes if is_few else sorted(summary.classes, key=lambda c: c.robust)
-        places, width = range(len(classes)), 0.8 if is_few else 1
-        axis.bar(places, [one.clean for one in classes], width, color="#cccccc", label="clean")
-        axis.bar(places, [one.robust for one in classes], width, color=COLORS[0], label="robust")
-        axis.set(ylabel="accuracy (%)", ylim=(0, 100), xlabel="classes, the weakest first")
-        if is_few:
-            axis.set(xticks=places, xticklabels=[one.label for one in classes], xlabel="class")
-        figure.legend(loc="outside upper left", ncols=2)
-
-    return draw
+def _class_bars(summary: AuditSummary, figure: Any) -> None:
+    axis, is_few = figure.subplots(), len(summary.classes) <= LABELLED_CLASSES
+    classes = summary.classes if is_few else sorted(summary.classes, key=lambda c: c.robust)
+    places, width = range(len(classes)), 0.8 if is_few else 1
+    axis.bar(places, [one.clean for one in classes], width, color="#cccccc", label="clean")
+    axis.bar(places, [one.robust for one in classes], width, color=COLORS[0], label="robust")
+    axis.set(ylabel="accuracy (%)", ylim=(0, 100), xlabel="classes, the weakest first")
+    if is_few:
+        axis.set(xticks=places, xticklabels=[one.label for one in classes], xlabel="class")
+    figure.legend(loc="outside upper left", ncols=2)
 
 
 def _pictures(models: Models) -> Iterator[Block]:

@@ -18,9 +18,9 @@ def fixed(value: float, digits: int = 2) -> str:
     return DASH if pd.isna(value) else f"{value:z.{digits}f}"
 
 
-def with_interval(row: pd.Series) -> str:
-    interval = f" [{fixed(row['ci_low'])}, {fixed(row['ci_high'])}]"
-    return fixed(row["value"]) + ("" if pd.isna(row["ci_low"]) else interval)
+def with_interval(row: pd.Series | Mapping[str, float], digits: int = 2) -> str:
+    interval = f" [{fixed(row['ci_low'], digits)}, {fixed(row['ci_high'], digits)}]"
+    return fixed(row["value"], digits) + ("" if pd.isna(row["ci_low"]) else interval)
 
 
 def excludes_zero(estimates: pd.DataFrame | pd.Series) -> pd.Series:

@@ -1,6 +1,6 @@
 """What the sections of a report share: the models, their statistics and the facts for captions."""
 
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 
@@ -12,7 +12,6 @@ from robustgap.analysis.stats.comparison_statistics import Comparison, compare
 from robustgap.config.measure_config import AUDIT_COLUMNS
 from robustgap.formatting import join_words
 from robustgap.report.background import Start, Task
-from robustgap.report.blocks import Block
 from robustgap.report.colors import Palette
 from robustgap.results.columns import levels, ordered, require
 from robustgap.results.configurations import Configurations, find_configurations
@@ -238,19 +237,3 @@ class Findings:
 def censored(models: ResultsTable, measure: str) -> int:
     """A table has no flags, but a censored value is one end of the search range."""
     return int(np.isin(models[measure].round(6), SEARCH_ENDS).sum()) if measure in SEARCHED else 0
-
-
-def or_reason(blocks: Iterator[Block]) -> Iterator[Block]:
-    """The blocks, and in place of those that the data do not allow, the reason."""
-    try:
-        yield from blocks
-    except Unsupported as reason:
-        yield str(reason)
-
-
-def require_values(frame: pd.DataFrame, what: str, models: ResultsTable) -> None:
-    if frame["value"].isna().all():
-        raise Unsupported(
-            f"{what} cannot be computed from {models.describe()}. It needs models that differ "
-            f"both in a measure and in {models.target}."
-        )

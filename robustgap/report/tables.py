@@ -98,3 +98,8 @@ def as_text(blocks: Iterable[str | Table], most: int) -> Iterator[str]:
         first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
         for name, *values in rows:
             yield "  ".join(["", name.ljust(first), *map(str.rjust, values, others)])
+
+
+def for_terminal(lines: Iterable[str]) -> str:
+    # A column's name must not reach the terminal as an escape sequence.
+    return "\n".join("".join(c if c.isprintable() else "?" for c in line) for line in lines)

@@ -5,9 +5,9 @@ from itertools import combinations
 
 import numpy as np
 import pandas as pd
-from scipy.special import stdtrit
 
 from robustgap.analysis.stats import bootstrap, correlation
+from robustgap.analysis.stats.comparison_statistics import student_interval, to_percent
 from robustgap.analysis.stats.kendall import grouped_tau
 from robustgap.results.columns import ACCURACY_LOST
 from robustgap.results.induced_table import SERIES
@@ -50,34 +50,32 @@ def trends(table: pd.DataFrame, variant: str) -> pd.DataFrame:
     return pd.DataFrame(results)
 
 
+def baselines(epochs: ResultsTable) -> list[str]:
+    """What a forecast has to beat: the control, and the target so far."""
+    names = epochs.settings.control or "", epochs.target
+    return [name for name in dict.fromkeys(names) if epochs.has(name)]
+
+
 def with_outcome(epochs: ResultsTable, outcome: str) -> ResultsTable:
     """Prepare a forecast. The rows are those before each run's end, and the target is its outcome.
 
-    The measures are followed by the two baselines: the control, and the target so far.
+    The measures are followed by the `baselines`.
     """
     last, run = epochs.is_last_epoch, epochs.levels["run_id"]
     final = accuracy_lost(epochs) if outcome == ACCURACY_LOST else epochs.numbers[outcome]
-    baselines = [name for name in (epochs.settings.control, epochs.target) if epochs.has(name)]
-    measures = dict.fromkeys([*(m for m in epochs.measures if m not in baselines), *baselines])
+    rivals = baselines(epochs)
+    measures = *(m for m in dict.fromkeys(epochs.measures) if m not in rivals), *rivals
     name = ACCURACY_LOST if outcome == ACCURACY_LOST else f"last {outcome}"
     numbers = epochs.numbers.assign(**{name: run.map(final[last].set_axis(run[last]))})
-    table = replace(epochs, numbers=numbers, measures=tuple(filter(None, measures)))
+    table = replace(epochs, numbers=numbers, measures=measures)
     return table.rows(~last).for_target(name)
-
-
-def can_forecast_loss(epochs: ResultsTable) -> bool:
-    return epochs.has(ACCURACY_LOST) or has_accuracy(epochs)
 
 
 def is_attacked(epochs: ResultsTable) -> bool:
     return any(map(epochs.has, ("test_robust_acc", "test_robust_error", "train_robust_error")))
 
 
-def has_accuracy(epochs: ResultsTable) -> bool:
-    return _accuracy_column(epochs) is not None
-
-
-def _accuracy_column(epochs: ResultsTable) -> str | None:
+def accuracy_column(epochs: ResultsTable) -> str | None:
     """A log of training without an attack has only the clean error."""
     names = ("test_robust_acc", "test_robust_error") if is_attacked(epochs) else ("test_error",)
     return next(filter(epochs.has, names), None)
@@ -85,8 +83,8 @@ def _accuracy_column(epochs: ResultsTable) -> str | None:
 
 def accuracy(epochs: ResultsTable) -> pd.Series:
     """The test accuracy in percent, or minus the error: only its differences are used."""
-    name = _accuracy_column(epochs) or ""
-    values = epochs.numbers[name] * (100 if epochs.unit(name) == "fraction" else 1)
+    name = accuracy_column(epochs) or ""
+    values = epochs.numbers[name] * to_percent(epochs, name)
     return values if name == "test_robust_acc" else -values
 
 
@@ -108,9 +106,7 @@ def has_validation(epochs: ResultsTable) -> bool:
 def accuracy_lost(epochs: ResultsTable) -> pd.Series:
     """In each run's last row: the points of accuracy lost since `best`, or since `best_rows`."""
     if epochs.has(ACCURACY_LOST):
-        return epochs.numbers[ACCURACY_LOST] * (
-            100 if epochs.unit(ACCURACY_LOST) == "fraction" else 1
-        )
+        return epochs.numbers[ACCURACY_LOST] * to_percent(epochs, ACCURACY_LOST)
     now, best = accuracy(epochs), best_rows(epochs)
     # Rounded, so that 0.3 - 0.1 ties with 0.4 - 0.2.
     return (epochs.levels["run_id"].map(now[best].set_axis(best.index)) - now).round(10)
@@ -166,7 +162,6 @@ def matched(
     differences = values[:, 0] - values[:, 1]
     result = {"n": len(pairs), "low": low, "high": high}
     for prefix, sample in ("", differences.mean(axis=1)), ("end_", differences[:, 0]):
-        mean, half = sample.mean(), stdtrit(len(sample) - 1, 0.975) * pd.Series(sample).sem()
-        estimate = {"value": mean, "ci_low": mean - half, "ci_high": mean + half}
+        estimate = student_interval(sample.mean(), pd.Series(sample).sem(), len(sample))
         result |= {prefix + key: number for key, number in estimate.items()}
     return result

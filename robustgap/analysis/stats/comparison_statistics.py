@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -21,6 +22,12 @@ ACCURACIES = {
 DIGITS = 2
 
 
+def student_interval(mean: Any, sem: Any, n: Any) -> dict[str, Any]:
+    """A mean with Student's 95% interval. The arguments are numbers or columns."""
+    half = stdtrit(n - 1, 0.975) * sem
+    return {"value": mean, "ci_low": mean - half, "ci_high": mean + half}
+
+
 def paired_differences(values: pd.Series, others: np.ndarray) -> pd.DataFrame:
     """Each configuration minus `others[configuration]`, with Student's 95% interval.
 
@@ -30,9 +37,8 @@ def paired_differences(values: pd.Series, others: np.ndarray) -> pd.DataFrame:
     partners = values.reindex(pd.MultiIndex.from_arrays([others[configuration], seed]))
     by_configuration = (values - partners.to_numpy()).groupby(level=0)
     found = by_configuration.agg(["mean", "sem", "count"]).reindex(range(len(others)))
-    mean, n = found["mean"], found["count"].fillna(0).astype(int)
-    half = stdtrit(n - 1, 0.975) * found["sem"]
-    return pd.DataFrame({"value": mean, "ci_low": mean - half, "ci_high": mean + half, "n": n})
+    n = found["count"].fillna(0).astype(int)
+    return pd.DataFrame(student_interval(found["mean"], found["sem"], n) | {"n": n})
 
 
 @dataclass(frozen=True)
@@ -128,7 +134,7 @@ def compare(rows: ResultsTable, configurations: Configurations) -> Comparison:
     if np.allclose(found["validation"], found["robust"]):  # a log with only one held-out split
         del found["validation"]
     if rows.has("gap"):
-        found["gap"] = rows["gap"] * _scale(rows, "test_robust_error", "test_robust_acc")
+        found["gap"] = rows["gap"] * to_percent(rows, "test_robust_error", "test_robust_acc")
     keys = configurations.models[: len(rows)][["checkpoint", "configuration", "seed"]]
     values = pd.DataFrame(found, pd.MultiIndex.from_frame(keys)).dropna(subset="robust")
     if values.empty:
@@ -143,11 +149,12 @@ def compare(rows: ResultsTable, configurations: Configurations) -> Comparison:
 
 def _accuracy(rows: ResultsTable, accuracy: str | None, error: str | None) -> np.ndarray:
     if error and rows.has(error):
-        return 100 - rows[error] * _scale(rows, error)
+        return 100 - rows[error] * to_percent(rows, error)
     if accuracy and rows.has(accuracy):
-        return rows[accuracy] * _scale(rows, accuracy)
+        return rows[accuracy] * to_percent(rows, accuracy)
     return np.full(len(rows), np.nan)
 
 
-def _scale(rows: ResultsTable, *columns: str) -> int:
+def to_percent(rows: ResultsTable, *columns: str) -> int:
+    """The factor that turns these columns into percent."""
     return 100 if "fraction" in map(rows.unit, columns) else 1

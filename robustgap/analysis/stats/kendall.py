@@ -10,9 +10,6 @@ _AT_ONCE = 20_000  # values; more do not fit in the processor's cache
 
 def ranks(values: np.ndarray) -> np.ndarray:
     """Dense ranks from 0. Infinite values rank first or last."""
-    if values.dtype.kind == "i" and len(values) and np.ptp(values) < 4 * len(values):
-        values = values - values.min()  # counting is faster than sorting
-        return np.cumsum(np.bincount(values) > 0)[values] - 1
     return np.unique(values, return_inverse=True)[1]
 
 

@@ -3,19 +3,29 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+import pandas as pd
+
 from robustgap.analysis.stats import correlation, signs
 from robustgap.analysis.stats.mutual_information import cmi
 from robustgap.formatting import join_words
 from robustgap.report import plots
 from robustgap.report.blocks import Block, Column, Table, estimate_column, measure_column
-from robustgap.report.findings import Findings, require_values
-from robustgap.results.results_table import ResultsTable
+from robustgap.report.findings import Findings
+from robustgap.results.results_table import ResultsTable, Unsupported
 from robustgap.results.study_table import format_range
 
 _KINDS = {
     "psi": (correlation.psi, "ψ", "groups of models that differ only in the column's factor"),
     "pi": (correlation.pi, "π", "the levels of the column's factor"),
 }
+
+
+def _require_values(frame: pd.DataFrame, what: str, models: ResultsTable) -> None:
+    if frame["value"].isna().all():
+        raise Unsupported(
+            f"{what} cannot be computed from {models.describe()}. It needs models that differ "
+            f"both in a measure and in {models.target}."
+        )
 
 
 def by_factor(findings: Findings) -> Iterator[Block]:
@@ -32,7 +42,7 @@ def by_factor(findings: Findings) -> Iterator[Block]:
 def among_robust(findings: Findings) -> Iterator[Block]:
     models = findings.models
     robust = models.robust()
-    require_values(findings.total(robust), "τ", robust)
+    _require_values(findings.total(robust), "τ", robust)
     if len(robust) == len(models):
         yield f"Every model has {robust.robust_rule}, so the condition changes nothing."
         correlation.require_factors(models)
@@ -51,7 +61,7 @@ def among_robust(findings: Findings) -> Iterator[Block]:
 
 def second_target(findings: Findings) -> Iterator[Block]:
     models, second = findings.models, findings.second()
-    require_values(findings.total(second), "τ", second)
+    _require_values(findings.total(second), "τ", second)
     yield f"A measure that predicts {models.target} does not always predict {second.target}."
     caption = f"Total τ with {models.target} and with {second.target}"
     sides = {models.target: models, second.target: second}
@@ -63,7 +73,7 @@ def second_target_among_robust(findings: Findings) -> Iterator[Block]:
     # If the baseline or the second target is missing, an earlier section has already said so.
     if findings.rows.has(findings.rows.settings.baseline) and findings.has_second:
         robust = findings.second().robust()
-        require_values(findings.total(robust), "τ", robust)
+        _require_values(findings.total(robust), "τ", robust)
         yield from _factor_tables(findings, robust, "_second_target_robust")
 
 
@@ -125,7 +135,7 @@ def _factor_tables(findings: Findings, models: ResultsTable, suffix: str) -> Ite
 def partial(findings: Findings) -> Iterator[Block]:
     models, control = findings.models, findings.models.settings.control
     frame = findings.get(correlation.partial, models).set_index("measure").loc[findings.order]
-    require_values(frame, "Partial τ", models)
+    _require_values(frame, "Partial τ", models)
     yield (
         f"A measure can correlate with {models.target} merely by tracking {control}. Partial τ "
         f"corrects for that only in part: a noisy copy of {control} can keep a value well above "
@@ -144,7 +154,7 @@ def partial(findings: Findings) -> Iterator[Block]:
 def information(findings: Findings) -> Iterator[Block]:
     models = findings.models
     frame = findings.get(cmi, models).set_index("measure")
-    require_values(frame, "Conditional mutual information", models)
+    _require_values(frame, "Conditional mutual information", models)
     frame = frame.sort_values("value", ascending=False, kind="stable")
     given = frame["given"].replace("", "no factor")
     columns = [

@@ -7,7 +7,7 @@ import pandas as pd
 from robustgap.analysis.stats import along_training
 from robustgap.formatting import plural
 from robustgap.report.blocks import Block, Column, Table, fixed, mean_column
-from robustgap.report.findings import Findings, or_reason
+from robustgap.report.findings import Findings
 from robustgap.report.sections.runs_and_data import problem_columns
 from robustgap.results.induced_table import ELD, FITTED, SERIES, InducedResults
 from robustgap.results.results_table import Unsupported
@@ -30,7 +30,10 @@ def per_setting(
         for number, (setting, rows) in enumerate(findings.require_induced().settings().items(), 1):
             if setting:
                 yield f"With {setting}:"
-            yield from or_reason(part(findings, rows, f"_{number}" if setting else ""))
+            try:
+                yield from part(findings, rows, f"_{number}" if setting else "")
+            except Unsupported as reason:
+                yield str(reason)
 
     return repeated
 

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy.special import stdtrit
 
 from robustgap.analysis.stats import along_training
+from robustgap.analysis.stats.comparison_statistics import student_interval
 from robustgap.formatting import plural
-from robustgap.report.blocks import Block, Column, Table, fixed
+from robustgap.report.blocks import Block, Column, Table, fixed, with_interval
 from robustgap.report.findings import Findings
-from robustgap.report.sections import one_level, trajectories
+from robustgap.report.sections import sensitivity, trajectories
 from robustgap.results.columns import ACCURACY_LOST
 from robustgap.results.results_table import ResultsTable, Unsupported
 
@@ -32,7 +32,7 @@ class Losses(NamedTuple):
 
 def _losses(findings: Findings) -> Losses:
     epochs, study = findings.epochs, findings.study
-    if epochs is not None and along_training.has_accuracy(epochs):
+    if epochs is not None and along_training.accuracy_column(epochs):
         ids, last = epochs.levels["run_id"], epochs.is_last_epoch
         peaks = along_training.best_rows(epochs)
         best = epochs.numbers["epoch"][peaks].set_axis(peaks.index)
@@ -110,17 +110,16 @@ def _start_and_cost(runs: pd.DataFrame, accuracy: str) -> str:
 def _mean_loss(rows: ResultsTable, lost: pd.Series) -> str:
     if len(lost) < 2:
         return ""
-    half = stdtrit(len(lost) - 1, 0.975) * lost.sem()
-    low, mean, high = (fixed(lost.mean() + side * half, 1) for side in (-1, 0, 1))
-    text = f"Over all runs, the mean cost is {mean} [{low}, {high}] points (95% interval)."
-    if lost.mean() <= half:
+    mean = student_interval(lost.mean(), lost.sem(), len(lost))
+    text = f"Over all runs, the mean cost is {with_interval(mean, 1)} points (95% interval)."
+    if mean["ci_low"] <= 0:
         return text
     runs = _runs(rows, lost.index)
 
     def effect(rest: ResultsTable) -> float:
         return lost[rest.levels["run_id"]].mean()
 
-    return f"{text} {one_level.rests_on(runs, effect, 'That mean')}".strip()
+    return f"{text} {sensitivity.rests_on(runs, effect, 'That mean')}".strip()
 
 
 def _runs(rows: ResultsTable, ids: pd.Index) -> ResultsTable:

@@ -10,7 +10,7 @@ import yaml
 from robustgap.formatting import join_words, plural
 from robustgap.report.blocks import Block, Column, Table, fixed
 from robustgap.report.findings import Findings
-from robustgap.report.sections import failed_attacks
+from robustgap.report.sections import sensitivity
 from robustgap.results.columns import ACCURACY_LOST, label, ordered, text
 from robustgap.results.results_table import ResultsTable
 from robustgap.results.study_table import FLAGS, Problem
@@ -55,7 +55,7 @@ def problem_columns(problems: list[Problem]) -> list[Column]:
 def warnings(findings: Findings) -> Iterator[str]:
     """What a reader must know before trusting the answer."""
     yield from filter(None, [findings.study and findings.study.part, shortfall(findings)])
-    yield from filter(None, [failed_attacks.effect_on_ranking(findings)])
+    yield from filter(None, [sensitivity.without_failed_attacks(findings.models)])
 
 
 def shortfall(findings: Findings) -> str:

@@ -24,7 +24,8 @@ from robustgap.report.blocks import (
     with_interval,
 )
 from robustgap.report.findings import MIN_RUNS, Findings
-from robustgap.report.sections import induced, one_level, runs_and_data
+from robustgap.report.sections import induced, runs_and_data
+from robustgap.report.sections.sensitivity import lead, rests_on, tau_of
 from robustgap.report.tables import as_text
 from robustgap.results.columns import label
 from robustgap.results.results_table import Unsupported
@@ -100,9 +101,9 @@ def headline(findings: Findings) -> str:
 def _rests_on(findings: Findings, best: str, rivals: list[str]) -> str:
     """Whether one level carries the best measure's tau, or else its lead over the `rivals`."""
     models = findings.models
-    text = one_level.rests_on(models, one_level.tau_of(best), "Its τ")
+    text = rests_on(models, tau_of(best), "Its τ")
     if rivals and not text:
-        text = one_level.rests_on(models, one_level.lead(best, rivals), "Its lead over the second")
+        text = rests_on(models, lead(best, rivals), "Its lead over the second")
     return text
 
 
@@ -127,8 +128,8 @@ def against_baseline(findings: Findings) -> str:
         return f"Compare this with {name}."
     leads = {str(m): correlation.lead(row, baseline) for m, row in others.iterrows()}
     if better := [measure for measure, (low, _) in leads.items() if low > 0]:
-        lead = one_level.lead(better[0], [str(baseline.name)])
-        rests = one_level.rests_on(findings.models, lead, f"The lead of {label(better[0])}")
+        effect = lead(better[0], [str(baseline.name)])
+        rests = rests_on(findings.models, effect, f"The lead of {label(better[0])}")
         verb = "beats" if len(better) == 1 else "beat"
         return f"{join_words(map(label, better), 4)} {verb} {name}. {rests}".strip()
     if tied := [label(measure) for measure, (_, high) in leads.items() if high >= 0]:

@@ -19,7 +19,7 @@ from robustgap.report.blocks import (
     with_interval,
 )
 from robustgap.report.findings import MIN_RUNS, Findings, censored
-from robustgap.report.sections import one_level
+from robustgap.report.sections import sensitivity
 from robustgap.results.columns import ACCURACY_LOST, label
 from robustgap.results.results_table import ResultsTable, Unsupported
 
@@ -57,7 +57,7 @@ def tracking(findings: Findings) -> Iterator[Block]:
     best, better, rests = measures.index[0], _winners(measures, [baseline]), ""
     if better:
         lead = partial(_tracking_lead, better[0])
-        rests = one_level.rests_on(epochs, lead, f"The lead of {label(better[0])}")
+        rests = sensitivity.rests_on(epochs, lead, f"The lead of {label(better[0])}")
     yield (
         f"Within a run, {label(best)} follows {epochs.target} most closely: its mean "
         f"τ is {with_interval(measures.iloc[0])}. The baseline is the epoch itself, which has "
@@ -108,11 +108,6 @@ def _beat(winners: list[str] | None, name: str) -> str:
     return f"{join_words(map(label, winners), 4) or 'No measure'} {verb} {name}."
 
 
-def _baselines(epochs: ResultsTable) -> list[str]:
-    names = epochs.settings.control or "", epochs.target
-    return [name for name in dict.fromkeys(names) if epochs.has(name)]
-
-
 def _forecast_taus(findings: Findings, outcome: str) -> tuple[ResultsTable, pd.DataFrame]:
     early = along_training.with_outcome(require_epochs(findings), outcome)
     taus = findings.get(along_training.forecast, early)
@@ -150,7 +145,7 @@ def earliest(findings: Findings) -> str:
         f"|τ| ≥ {GOOD_TAU} from then on."
     )
     then = early.rows(early["epoch"] == row["epoch"])
-    rests = one_level.rests_on(then, one_level.tau_of(row["measure"]), "That τ")
+    rests = sensitivity.rests_on(then, sensitivity.tau_of(row["measure"]), "That τ")
     return " ".join(filter(None, [text, _censored(then, [row["measure"]]), rests]))
 
 
@@ -174,7 +169,7 @@ def forecasts(findings: Findings) -> Iterator[Block]:
 
 def loss_forecasts(findings: Findings) -> Iterator[Block]:
     epochs = require_epochs(findings)
-    if along_training.can_forecast_loss(epochs):
+    if epochs.has(ACCURACY_LOST) or along_training.accuracy_column(epochs):
         start = "the best checkpoint" if epochs.has(ACCURACY_LOST) else "the best epoch"
         lost = f"the {accuracy_name(epochs)} that is lost from {start} to the end"
         yield from _forecast(findings, ACCURACY_LOST, lost, "forecast_accuracy_lost")
@@ -188,7 +183,7 @@ def _forecast(findings: Findings, outcome: str, words: str, name: str) -> Iterat
         shown = known[np.unique(np.geomspace(1, len(known), EPOCHS_SHOWN).round().astype(int)) - 1]
     at = {epoch: taus[taus["epoch"] == epoch].set_index("measure") for epoch in shown}
     rows_at = {epoch: early.rows(early["epoch"] == epoch) for epoch in shown}
-    baselines = _baselines(epochs)
+    baselines = along_training.baselines(epochs)
     titles = {m: label(m) for m in early.measures} | {
         m: f"{m} so far (baseline)" for m in baselines
     }
@@ -257,7 +252,7 @@ def _sentence(then: ResultsTable, taus: pd.DataFrame, baselines: list[str]) -> s
         sentences.append(f"At that epoch, {so_far}.")
     sentences.append(_beat(winners, name))
     if winners:
-        lead, what = one_level.lead(winners[0], baselines), f"The lead of {label(winners[0])}"
-        sentences.append(one_level.rests_on(then, lead, what, verdict))
+        lead, what = sensitivity.lead(winners[0], baselines), f"The lead of {label(winners[0])}"
+        sentences.append(sensitivity.rests_on(then, lead, what, verdict))
     sentences.append(_censored(then, [*measures.index[:1], *(winners or [])[:4]]))
     return " ".join(filter(None, sentences))
