@@ -56,21 +56,24 @@ def test_the_mini_table_is_its_study_and_the_page_shows_it():
 
 
 @pytest.mark.parametrize(
-    "name, settings",
+    "names, settings",
     [
-        ("cifar-small-models", ["study=cifar_small", "budget.runs=84"]),
-        ("cifar-small-trajectories", ["study=cifar_small", "budget.runs=84"]),
         (
-            "cifar-small-audit",
+            ["cifar-small-models", "cifar-small-trajectories"],
+            ["study=cifar_small", "budget.runs=84"],
+        ),
+        (
+            ["cifar-small-audit"],
             ["study=cifar_small", "budget.runs=70", "trajectories=false", "keep_epochs=null"],
         ),
-        ("dispersion-cure-trajectories", ["study=dispersion_cure"]),
+        (["dispersion-cure-trajectories"], ["study=dispersion_cure"]),
     ],
 )
-def test_a_cifar_table_has_the_runs_of_its_study(name, settings, test_data):
+def test_a_cifar_table_has_the_runs_of_its_study(names, settings, test_data):
     data = "dataset=npz", f"dataset.path={test_data / 'cifar10_10k.npz'}"
     plan = plan_study(composed(*settings, *data, verb="study"))
-    assert set(example(name).run_id) == {task.id for task in plan.tasks}
+    for name in names:
+        assert set(example(name).run_id) == {task.id for task in plan.tasks}
 
 
 def test_the_page_builds_the_file_of_images(test_data, tmp_path, monkeypatch):
@@ -141,7 +144,8 @@ def test_the_page_shows_the_forecasts():
 
 def test_the_page_shows_the_comparison_at_equal_training_error(tmp_path):
     table = ROOT / "examples/dispersion-cure-trajectories.csv"
-    run("analyze", f"table={table}", "bootstrap=100", "second_target=null", cwd=tmp_path)
+    short = "measures=[local_dispersion]", "bootstrap=0", "second_target=null", "baseline=null"
+    run("analyze", f"table={table}", *short, cwd=tmp_path)
     [report] = tmp_path.rglob("equal_training_error.md")
     for name, *cells in shown("cifar-small", "Does less dispersion"):
         [line] = re.findall(rf"^\| {name} \|.*", report.read_text(), re.MULTILINE)

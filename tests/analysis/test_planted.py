@@ -1,13 +1,18 @@
 """Synthetic studies whose right answer is known."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
 from scipy.stats import binom
 
 from robustgap import analysis
+from robustgap.analysis.stats import correlation
 from robustgap.analysis.stats.regression import assign_folds
+from robustgap.config import AnalysisSettings
 from robustgap.errors import Refusal
+from robustgap.external.table_import import import_results
 
 
 def test_the_planted_predictor_comes_first_by_every_statistic(study_table):
@@ -40,14 +45,16 @@ def gaussian_studies(rng, runs, studies, rho):
     return rho * y + (1 - rho**2) ** 0.5 * other, y
 
 
-def coverage(function, truth, *, runs, rho, studies=300, **options):
+def coverage(statistic, truth, *, runs, rho, studies=300, factors=()):
     xs, ys = gaussian_studies(np.random.default_rng(runs), runs, studies, rho)
     run = np.repeat(np.arange(runs), 2)
     design = {"run_id": run, "width": run % 3, "early_stop": [0, 1] * runs, "seed": run // 3}
+    table = pd.DataFrame({**design, "m": xs[:, 0], "gap": ys[:, 0]})
+    # Checking a table takes longer than its statistics, so all the studies share one.
+    models = import_results(table, AnalysisSettings(bootstrap=400, factors=factors), ["m"])
     hits = []
     for x, y in zip(xs.T, ys.T, strict=True):
-        table = pd.DataFrame({**design, "m": x, "gap": y})
-        row = function(table, ["m"], bootstrap=400, **options).iloc[0]
+        row = statistic(replace(models, numbers=models.numbers.assign(m=x, gap=y))).iloc[0]
         hits.append(row["ci_low"] <= truth <= row["ci_high"])
     return np.mean(hits)
 
@@ -55,13 +62,13 @@ def coverage(function, truth, *, runs, rho, studies=300, **options):
 # For normal variables with correlation rho, tau is 2 asin(rho) / pi: a third at rho = 0.5.
 @pytest.mark.slow
 def test_total_tau_intervals_cover_the_truth_about_95_percent_of_the_time():
-    assert 0.92 <= coverage(analysis.total_tau, 1 / 3, runs=24, rho=0.5, factors=[]) <= 0.985
+    assert 0.92 <= coverage(correlation.total, 1 / 3, runs=24, rho=0.5) <= 0.985
 
 
 @pytest.mark.slow
 def test_psi_intervals_cover_the_truth_about_95_percent_of_the_time():
     options = {"runs": 36, "rho": 0.5, "studies": 200, "factors": ["width", "early_stop"]}
-    assert 0.91 <= coverage(analysis.psi, 1 / 3, **options) <= 0.985
+    assert 0.91 <= coverage(correlation.psi, 1 / 3, **options) <= 0.985
 
 
 def test_psi_intervals_cover_a_two_level_factor_near_the_bound():

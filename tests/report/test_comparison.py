@@ -118,11 +118,11 @@ def test_the_winner_is_picked_on_validation_images_and_judged_on_test_images():
     assert "No winner is picked" in answer(frame(*THREE).drop(columns="val_robust_acc"))
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_the_table_does_not_depend_on_the_order_of_rows(seed):
+def test_the_table_does_not_depend_on_the_order_of_rows():
     table = frame({"method": "aaa", "gain": 1}, *THREE)
     latex = tabulated(table)[1]
-    assert tabulated(table.sample(frac=1, random_state=seed))[1] == latex
+    for seed in range(3):
+        assert tabulated(table.sample(frac=1, random_state=seed))[1] == latex
     assert "minus that of at, paired" in latex
 
 
@@ -192,25 +192,28 @@ def test_a_run_at_chance_is_marked_and_wins_neither_the_gap_nor_a_tie():
     assert r"at\textsuperscript{$\ddagger$1}" in latex and "chance level (1 of 6 in all" in latex
 
 
+@pytest.fixture(scope="module")
 def awkward_tables():
     names = ["my_m&50%", r"\input{x}$^#~", "[3]", "<b>é中", "w" * 70, "a, b --c"]
     stronger = {"test_autoattack_error": 61.25, "flags": "chance attack_failed"}
     few = frame(*({"method": name, "gain": [at, -at, 1]} for at, name in enumerate(names)))
     many = frame(*({"method": "at", "aug": f"crop_{at}", "val": at} for at in range(60)))
     reference = f"method == {'w' * 70} or method == 'my_m&50%'"
-    yield tabulated(few.assign(**stronger), reference=reference)[1]
-    yield tabulated(many.assign(**stronger))[1]
-    yield tabulated(frame(*THREE).drop(columns="checkpoint")[::2])[1]
+    return [
+        tabulated(few.assign(**stronger), reference=reference)[1],
+        tabulated(many.assign(**stronger))[1],
+        tabulated(frame(*THREE).drop(columns="checkpoint")[::2])[1],
+    ]
 
 
 @pytest.mark.parametrize("layout", ["onecolumn", "twocolumn"])
-def test_the_table_compiles_and_fits_the_page(layout, tmp_path):
+def test_the_table_compiles_and_fits_the_page(layout, awkward_tables, tmp_path):
     if not (shutil.which("pdflatex") and shutil.which("pdftotext")):
         skip_or_fail("needs pdflatex with booktabs, and pdftotext")
     start = (
         rf"\documentclass[{layout}]" + r"{article}\usepackage{booktabs,graphicx}\begin{document}"
     )
-    source = start + "\\clearpage\n".join(awkward_tables()) + r"\end{document}"
+    source = start + "\\clearpage\n".join(awkward_tables) + r"\end{document}"
     (tmp_path / "paper.tex").write_text(source, "utf-8")
     command = ["pdflatex", "-interaction=nonstopmode", "-halt-on-error", "paper.tex"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, errors="replace")

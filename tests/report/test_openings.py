@@ -2,7 +2,11 @@
 
 import io
 import re
+from dataclasses import replace
+from functools import partial
 from html import unescape
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -11,20 +15,19 @@ from browser_checks import PHONE, cut_off, download
 from helpers import ROOT, TINY
 from helpers import run as run_command
 from matplotlib.colors import to_hex
-from matplotlib.figure import Figure as Canvas
 from scipy.stats import kendalltau
 
 import robustgap.report
 from robustgap.analysis import AnalysisSettings, write_report
 from robustgap.errors import Refusal
 from robustgap.external.table_import import import_results
-from robustgap.report import layout
+from robustgap.report import layout, plots
 from robustgap.report.findings import Findings
 from robustgap.report.sections import equal_error, overfitting, run_curves, summary, trajectories
 from robustgap.results.results_table import Unsupported
 
 pytestmark = pytest.mark.xdist_group("openings")
-SETTINGS = AnalysisSettings(second_target=None, baseline=None, max_selected=1)
+SETTINGS = AnalysisSettings(second_target=None, max_selected=1)
 CURE = pd.read_csv(ROOT / "examples/dispersion-cure-trajectories.csv")
 CIFAR = pd.read_csv(ROOT / "examples/cifar-small-trajectories.csv")
 
@@ -46,18 +49,40 @@ def log(peaks, losses, epochs=20):
     return pd.concat(runs, ignore_index=True)
 
 
+class Report(NamedTuple):
+    folder: Path
+    table: pd.DataFrame
+    colors: set  # each name in the legends of its figures, with its colour
+
+
+def report_on(table, measures, folder):
+    drawn = set()
+
+    def draw_and_note(figure, canvas):
+        figure.draw(canvas)
+        for legend in canvas.legends:
+            for text, handle in zip(legend.texts, legend.legend_handles, strict=True):
+                drawn.add((text.get_text().split(" = ")[-1].strip(), to_hex(handle.get_color())))
+
+    def render(figure):
+        return plots.render(replace(figure, draw=partial(draw_and_note, figure)))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("robustgap.report.background.CAN_FORK", False)
+        patch.setattr("robustgap.report.page.render", render)
+        write_report(table, folder, SETTINGS, measures=measures)
+    return Report(folder, table, drawn)
+
+
 @pytest.fixture(scope="module")
 def cure(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("cure")
-    write_report(CURE, folder, SETTINGS, measures=["average_ce_pgd", "local_dispersion"])
-    return folder
+    return report_on(CURE, ["average_ce_pgd", "local_dispersion"], tmp_path_factory.mktemp("cure"))
 
 
 @pytest.fixture(scope="module")
 def cifar(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("cifar")
-    write_report(CIFAR, folder, SETTINGS, measures=["path_norm", "pacbayes_flat_pgd"])
-    return folder
+    measures = ["path_norm", "pacbayes_flat_pgd", "log_prod_of_fro"]
+    return report_on(CIFAR, measures, tmp_path_factory.mktemp("cifar"))
 
 
 @pytest.mark.parametrize(
@@ -80,14 +105,14 @@ def test_the_data_choose_the_question_unless_it_is_given(table, asked, expected)
 
 
 def test_a_study_with_one_seed_and_no_measures_opens_with_its_winner(tmp_path):
-    grid = "name=tune", "grid.lr=[0.01,0.1]", "measures=errors", "epochs=1"
+    grid = "name=tune", "grid.lr=[0.01,0.1]", "measures=errors", "epochs=1", "cluster.workers=1"
     args = *(arg for arg in TINY if not arg.startswith(("measures", "epochs"))), *grid
     said = run_command("study", *args, cwd=tmp_path)
     assert "highest robust accuracy on validation images" in said and said.count("One seed") == 1
 
 
 def test_a_question_without_an_answer_says_why(tmp_path, no_figures):
-    settings = AnalysisSettings(question="training", bootstrap=0, max_selected=1)
+    settings = replace(SETTINGS, question="training", bootstrap=0)
     said = write_report(CURE.query("epoch == 30"), tmp_path, settings, measures=["average_ce"])
     for text in said, (tmp_path / "index.html").read_text("utf-8"):
         assert "question=training has no answer here" in text and "several epochs" in text
@@ -163,7 +188,10 @@ def test_the_order_of_the_rows_changes_no_comparison():
 
 @pytest.mark.slow
 def test_the_two_comparisons_open_the_page_and_point_to_each_other(open_page, cure):
-    tab, last = open_page(cure), CURE.query("epoch == 30").groupby("cure").mean(numeric_only=True)
+    tab, last = (
+        open_page(cure.folder),
+        CURE.query("epoch == 30").groupby("cure").mean(numeric_only=True),
+    )
     headings = "Comparison of methods", "At equal training error"
     assert tab.locator("h2").all_inner_texts()[:2] == list(headings)
     winner = last.test_robust_acc.idxmax()
@@ -181,7 +209,7 @@ def test_the_two_comparisons_open_the_page_and_point_to_each_other(open_page, cu
 def test_a_forecast_names_its_own_epochs_censored_values_and_the_level_it_rests_on(
     open_page, cifar
 ):
-    tab = open_page(cifar)
+    tab = open_page(cifar.folder)
     assert tab.locator("h2").all_inner_texts()[:2] == ["Robust overfitting", "Forecasting"]
     early = tab.locator("p", has_text="At epoch 3, pacbayes_flat(PGD)").all_inner_texts()
     assert early and all("censored in 76 of 84 runs at that epoch" in text for text in early)
@@ -199,7 +227,7 @@ def test_a_forecast_names_its_own_epochs_censored_values_and_the_level_it_rests_
 
 @pytest.mark.slow
 def test_a_run_is_picked_from_a_point_or_a_list_with_the_keyboard(open_page, cifar):
-    tab, last = open_page(cifar), CIFAR.query("epoch == 30").set_index("run_id")
+    tab, last = open_page(cifar.folder), CIFAR.query("epoch == 30").set_index("run_id")
     viewer = tab.locator(".run-curves")
 
     def assert_shows(run, column):
@@ -225,7 +253,7 @@ def test_a_run_is_picked_from_a_point_or_a_list_with_the_keyboard(open_page, cif
 @pytest.mark.slow
 @pytest.mark.parametrize("page", ["cure", "cifar"])
 def test_no_section_is_empty_and_nothing_is_cut_off(open_page, request, page):
-    tab = open_page(request.getfixturevalue(page), **PHONE)
+    tab = open_page(request.getfixturevalue(page).folder, **PHONE)
     assert cut_off(tab) == []
     tab.set_viewport_size({"width": 1200, "height": 500})
     assert cut_off(tab) == []
@@ -235,28 +263,10 @@ def test_no_section_is_empty_and_nothing_is_cut_off(open_page, request, page):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("table, factors", [(CURE, ["cure"]), (CIFAR, ["method", "model"])])
-def test_a_colour_means_one_thing_in_every_figure(
-    open_page, tmp_path, monkeypatch, no_figures, table, factors
-):
-    drawn = set()
-
-    def note_colors(figure):
-        figure.draw(canvas := Canvas())
-        for legend in canvas.legends:
-            for text, handle in zip(legend.texts, legend.legend_handles, strict=True):
-                color = (
-                    handle.get_color()
-                    if hasattr(handle, "get_color")
-                    else handle.get_facecolor()[0]
-                )
-                drawn.add((text.get_text().split(" = ")[-1].strip(), to_hex(color)))
-        return {"png": b""}, set()
-
-    monkeypatch.setattr("robustgap.report.page.render", note_colors)
-    measures = list(table.filter(["average_ce_pgd", "log_prod_of_fro"]))
-    write_report(table, tmp_path, AnalysisSettings(bootstrap=0, max_selected=1), measures=measures)
-    tab, on_page = open_page(tmp_path), set()
+@pytest.mark.parametrize("page, factors", [("cure", ["cure"]), ("cifar", ["method", "model"])])
+def test_a_colour_means_one_thing_in_every_figure(open_page, request, page, factors):
+    folder, table, drawn = request.getfixturevalue(page)
+    tab, on_page = open_page(folder), set()
     for factor in factors:
         tab.select_option("[data-role=color]", factor)
         for button in tab.locator(".explorer .legend button").all():

@@ -30,6 +30,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("report")]
 FACTORS = ("model", "method", "steps", "aug", "early_stop")
 ODD = ["my_m&50%", "<b>x</b>", "=1+1", "$x_", "[a]\\|~^#{τ}日"]
 FAST = AnalysisSettings(bootstrap=100, max_selected=1)
+PLAIN = replace(FAST, bootstrap=0, second_target=None, baseline=None)  # the shortest report
 STUDY = StudyInfo(
     FACTORS, 64, "digits", False, "PGD-10 at 0.1", "best on validation data, and last"
 )
@@ -198,14 +199,15 @@ def test_the_ranking_within_a_level_has_its_baseline_and_its_own_files(tab, repo
         assert rows[name].startswith(f"{tau:.2f} [") and stored["τ"][name] == round(tau, 2)
 
 
-@pytest.mark.parametrize("kind", ["CSV", "Markdown", "LaTeX"])
-def test_a_sorted_table_is_downloaded_in_that_order(tab, kind):
+def test_a_sorted_table_is_downloaded_in_that_order(tab):
     table = tab.locator("#table-psi")  # LaTeX splits its columns into several floats
     table.get_by_role("button", name="measure").click()
     names = table.locator("td:first-child").all_inner_texts()
     plain = [name for name in names if name in ("planted", "noise", "flat")]
-    found = re.findall(r"^\W*(planted|noise|flat)\b", download(table, kind), re.MULTILINE)
-    assert plain == ["flat", "noise", "planted"] and found and found == plain * (len(found) // 3)
+    assert plain == ["flat", "noise", "planted"]
+    for kind in "CSV", "Markdown", "LaTeX":
+        found = re.findall(r"^\W*(planted|noise|flat)\b", download(table, kind), re.MULTILINE)
+        assert found and found == plain * (len(found) // 3), kind
 
 
 def test_the_scatter_plot_keeps_its_filter_and_says_what_it_shows(tab, report):
@@ -272,7 +274,7 @@ def test_the_keyboard_reaches_each_extreme_and_the_outlier(tab, report):
         assert selected.inner_text().startswith(name), key
 
 
-def test_a_flagged_run_shows_both_of_its_checkpoints(tab, report):
+def test_a_flagged_run_shows_both_of_its_checkpoints_and_leads_to_its_curves(tab, report):
     table = report[1]
     rows = tab.locator("#table-problems tr", has_text="zero_gradients").all_inner_texts()
     best, last = table.test_robust_error[8:10]
@@ -281,9 +283,6 @@ def test_a_flagged_run_shows_both_of_its_checkpoints(tab, report):
         f"best, not affected: test_robust_error {best:.1f}; last: test_robust_error {last:.1f}"
         in rows[0]
     )
-
-
-def test_a_runs_curves_are_those_of_its_history(tab, report):
     tab.locator("#table-problems").get_by_role("button", name=report[1].run_id[8]).click()
     viewer = tab.locator(".run-curves")
     assert viewer.locator("[data-role=run]").input_value().startswith(report[1].run_id[8])
@@ -343,7 +342,7 @@ def test_a_table_reports_censoring_and_the_models_that_it_left_out(
 ):
     table = study_table().assign(pacbayes_flat_pgd=[0.5] * 7 + [1e5] * 2 + [3.0] * 51)
     table.loc[[0, 1], "gap"] = np.nan
-    assert "Problems affect 1 run: 1 left out" in write_report(table, tmp_path, FAST)
+    assert "Problems affect 1 run: 1 left out" in write_report(table, tmp_path, PLAIN)
     assert "censored in 7 of 58 models" in page(tmp_path)
     assert "000e5" in (problems := (tmp_path / "tables/problems.csv").read_text())
     assert "no value of gap (best: test_robust_error" in problems
@@ -388,7 +387,7 @@ def test_a_table_csv_with_unusual_factors_gives_the_same_statistics_again(
         assert (tmp_path / "a" / name).read_bytes() == (tmp_path / "b" / name).read_bytes()
 
     source = tmp_path / "b" / "table.csv"
-    write_report(read_table(source), source.parent, replace(FAST, where="method == at"))
+    write_report(read_table(source), source.parent, replace(PLAIN, where="method == at"))
     assert len(read_table(source)) == 60  # a filtered report does not overwrite its input
 
 
@@ -421,15 +420,15 @@ def test_a_figure_says_which_letters_its_font_lacks(tmp_path, capsys, recwarn):
 def test_captions_follow_a_filter_and_a_part_of_the_grid_says_so(tmp_path, study_table, no_figures):
     table = study_table().assign(path_norm=lambda rows: rows.planted)
     study = replace(STUDY, paper_grid=True, expected_models=len(table))
-    write_report(table, tmp_path, replace(FAST, where="early_stop == off"), study=study)
+    write_report(table, tmp_path, replace(PLAIN, where="early_stop == off"), study=study)
     page = unescape((tmp_path / "index.html").read_text())
     assert "where early_stop == off. Attack" in page and STUDY.checkpoint_rule not in page
     assert "of its 1,344 settings" in page
 
 
 def test_each_flag_of_a_table_is_counted_by_run(tmp_path, study_table, no_figures):
-    table = study_table()
+    table = study_table()[:6]
     first, second = table.run_id.unique()[:2]
     table["flags"] = table.run_id.map({first: "chance zero_gradients", second: "zero_gradients"})
-    terminal = write_report(table, tmp_path, FAST)
+    terminal = write_report(table, tmp_path, PLAIN)
     assert "1 at chance level and 2 with zero input gradients" in terminal
