@@ -98,3 +98,15 @@ def test_a_stored_run_accepts_no_added_settings():
 def test_bad_settings_are_refused(args, message):
     with pytest.raises(Refusal, match=message):
         preflight.check_settings([task(*args.split())])
+
+
+def test_a_users_file_may_choose_an_option_by_interpolation(tmp_path):
+    files = {
+        "study/mine": "# @package _global_\ndefaults:\n  - /extras: ${method}",
+        "extras/trades": "# @package _global_\nepochs: 7",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / f"{name}.yaml").write_text(text)
+    config = composed(f"--config-dir={tmp_path}", "study=mine", "method=trades", verb="study")
+    assert config.settings["epochs"] == 7
