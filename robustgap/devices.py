@@ -3,11 +3,13 @@
 import ctypes
 import os
 import platform
+import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from importlib.metadata import version
 from operator import attrgetter
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -15,7 +17,7 @@ from torch import nn
 from robustgap.config import Runtime
 from robustgap.config.component import add_import_paths
 from robustgap.errors import Refusal, first_line
-from robustgap.store.profiles import Hardware, processor
+from robustgap.store.profiles import Hardware
 
 SLURM_GPUS = "SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "SLURM_GPUS_ON_NODE"
 DEVICE_SHARE = 0.2  # of a GPU's free memory, for images or noise. The rest is left for the model.
@@ -95,7 +97,9 @@ def identify(device: torch.device) -> Hardware:
     if device.type == "cuda":
         name, memory = torch.cuda.get_device_name(device), torch.cuda.mem_get_info(device)[1]
         return Hardware("cuda", name, version("torch"), memory=memory)
-    return Hardware("cpu", processor(), version("torch"), torch.get_num_threads())
+    model = re.search(r"model name\s*: (.+)", _cpu_info())
+    name = model[1].strip() if model else platform.processor() or platform.machine()
+    return Hardware("cpu", name, version("torch"), torch.get_num_threads())
 
 
 def describe(device: torch.device) -> str:
@@ -108,16 +112,16 @@ def has_bfloat16(device: torch.device) -> bool:
     """Whether the hardware supports bfloat16. Emulated bfloat16 is slower than float32."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
-    return device.type == "cpu" and _cpu_has_bfloat16()
+    flags = {"avx512_bf16", "amx_bf16", "bf16"}
+    return device.type == "cpu" and not flags.isdisjoint(_cpu_info().split())
 
 
 @cache
-def _cpu_has_bfloat16() -> bool:
+def _cpu_info() -> str:
     try:
-        with open("/proc/cpuinfo") as file:
-            return not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(file.read().split())
+        return Path("/proc/cpuinfo").read_text()
     except OSError:
-        return False
+        return ""
 
 
 def choose_precision(asked: str, model: nn.Module, device: torch.device) -> str:

@@ -25,18 +25,8 @@ from robustgap.planning.stored_plan import study_to_run
 from robustgap.scheduling.slurm.submit import cancel_study
 from robustgap.store.claims import claim
 
-KEYS = (
-    *("study", "cluster", "name", "grid", "budget", "dry_run", "json", "cancel", *grid.RECIPE_KEYS),
-    *(
-        "measures",
-        "probe",
-        "attack_check",
-        "induced",
-        *grid.TRAJECTORY_KEYS,
-        *RUNTIME_KEYS,
-        *ANALYSIS_KEYS,
-    ),
-)
+FIRST_KEYS = "study", "cluster", "name", "grid", "budget", "dry_run", "json", "cancel"
+KEYS = tuple(dict.fromkeys([*FIRST_KEYS, *grid.PLAN_KEYS, *RUNTIME_KEYS, *ANALYSIS_KEYS]))
 
 
 def study(config: Config) -> None:

@@ -105,13 +105,8 @@ def compose(verb: str, overrides: Sequence[str]) -> Config:
 
 
 def resolve(raw: Settings) -> Settings:
-    """Resolve interpolations. OmegaConf is slow, so it resolves only the keys that have one."""
-    dynamic = [key for key, value in raw.items() if "${" in repr(value)]
-    if not dynamic:
-        return raw
-    cfg = OmegaConf.create(raw)
-    picked = OmegaConf.create({key: f"${{{key}}}" for key in dynamic}, parent=cfg)
-    return raw | _plain(picked, resolve=True)
+    """Resolve interpolations. OmegaConf is slow, so it is used only if there is one."""
+    return _plain(OmegaConf.create(raw), resolve=True) if "${" in repr(raw) else raw
 
 
 def explain(error: Exception) -> str:

@@ -2,11 +2,8 @@
 
 import logging
 import math
-import platform
 import re
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cache
 from pathlib import Path
 
 from robustgap.config import Recipe, fingerprint
@@ -186,11 +183,3 @@ def _read(path: Path) -> Profile | None:
         cause = first_line(error).partition(" It was left")[0]
         log.warning("The profile %s is ignored. Calibrate again to fix it. %s", path.name, cause)
         return None
-
-
-@cache
-def processor() -> str:
-    with suppress(OSError):
-        if name := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
-            return name[1].strip()
-    return platform.processor() or platform.machine()
