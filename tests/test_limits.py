@@ -21,6 +21,11 @@ from robustgap.results.report_check import check_report
 THOUSAND = "range(0,1000)"
 
 
+@pytest.fixture(scope="module")
+def demo():
+    return planned("study=demo")
+
+
 def make_files(folder):
     with (folder / "huge.csv").open("wb") as file:
         file.truncate(20 * 10**9)  # sparse, so it takes no space
@@ -70,9 +75,8 @@ def test_the_docs_state_the_limits():
 
 
 def test_a_range_gives_the_levels_of_a_factor():
-    assert planned("study=demo", "grid.seed=range(0,5)") == planned(
-        "study=demo", "grid.seed=[0,1,2,3,4]"
-    )
+    study = "name=a", "dataset=digits"
+    assert planned(*study, "grid.seed=range(0,5)") == planned(*study, "grid.seed=[0,1,2,3,4]")
 
 
 @pytest.mark.parametrize(
@@ -87,23 +91,23 @@ def test_a_range_gives_the_levels_of_a_factor():
         ("control=nothing", "nothing"),
     ],
 )
-def test_what_would_fail_the_report_is_refused_before_training(setting, message):
+def test_what_would_fail_the_report_is_refused_before_training(demo, setting, message):
     settings = parse_analysis(composed("study=demo", setting, verb="study").settings)
     with pytest.raises(Refusal, match=f"The report would fail.*{message}"):
-        check_report(planned("study=demo"), settings)
+        check_report(demo, settings)
 
 
 @pytest.mark.parametrize(
     "where", ["flags != chance", "gap > 99.9", "epoch < 3", "method == trades and test_error < 5"]
 )
-def test_a_filter_on_results_is_not_refused_before_they_exist(where):
+def test_a_filter_on_results_is_not_refused_before_they_exist(demo, where):
     settings = parse_analysis(composed("study=demo", f"where='{where}'", verb="study").settings)
-    assert check_report(planned("study=demo"), settings) is None
+    assert check_report(demo, settings) is None
 
 
 @pytest.mark.slow
 def test_the_dry_run_refuses_a_wrong_target_and_a_reserved_column(tmp_path):
-    dry = "study", "study=demo", "dry_run=true"
+    dry = "study", "name=a", "dataset=digits", "grid.seed=[0,1]", "dry_run=true"
     assert "report would fail" in refused(*dry, "target=gpa", cwd=tmp_path)
     for name in "gap", "seed":
         measure = f"+measures.{name}._target_=robustgap.measures.path_norm"
@@ -123,11 +127,13 @@ def test_a_label_describes_what_is_trained(args, group, label):
     assert task.labels[group] == label
 
 
-def test_a_study_that_does_not_fit_on_the_disk_says_so_before_it_starts(tmp_path, monkeypatch):
+def test_a_study_that_does_not_fit_on_the_disk_says_so_before_it_starts(
+    demo, tmp_path, monkeypatch
+):
     usage = shutil.disk_usage(tmp_path)._replace(free=10**5)
     monkeypatch.setattr(preflight.shutil, "disk_usage", lambda _: usage)
     with pytest.raises(Refusal, match="need about .* of disk"):
-        launch.run_here(planned("study=demo"), Runtime(tmp_path / "out", device="cpu"), Local(1))
+        launch.run_here(demo, Runtime(tmp_path / "out", device="cpu"), Local(1))
     assert not (tmp_path / "out").exists()
 
 

@@ -211,13 +211,10 @@ def test_prune_leaves_what_is_running_unfinished_or_in_another_study(out):
 
 
 def test_prune_waits_for_a_study_that_is_starting_and_leaves_its_weights(out):
-    more = (
-        f"--config-dir={PLUGINS}",
-        "name=mine",
-        "probe.steps=1",
-        "cluster.workers=1",
-        "bootstrap=0",
-    )
+    # The new measure never ends, because a run that has it may rightly be pruned.
+    (out.parent / "endless.py").write_text("import time\ndef wait(probe): time.sleep(600)")
+    more = f"--config-dir={PLUGINS}", "name=mine", "+measures.wait._target_=endless.wait"
+    more += "trial=false", "cluster.workers=1"
     plan = (out / "studies/mine/plan.json").read_text()
     with start("study", *more, cwd=out.parent) as study:
         while not any(path.stat().st_size for path in out.glob("studies/.claim.*")):
@@ -346,5 +343,6 @@ def test_a_name_alone_means_the_stored_study(out):
     plan = json.loads(run("study", *args, "measures=basic", "json=true", cwd=out.parent))
     assert (plan["trainings"], plan["trainings_left"]) == (4, 0)
     assert "epochs=9 cannot apply" in refused("study", *args, "epochs=9", cwd=out.parent)
-    said = run("study", "name=mine", "dry_run=true", "study=demo", cwd=out.parent)
-    assert "replace the stored plan of study mine: 28 runs added and 4 runs dropped" in said
+    demo = "study=demo", "method=at", "optimizer=sgd", "aug=none"
+    said = run("study", "name=mine", "dry_run=true", *demo, cwd=out.parent)
+    assert "replace the stored plan of study mine: 2 runs added and 4 runs dropped" in said

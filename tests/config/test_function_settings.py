@@ -115,7 +115,8 @@ def test_a_wrong_setting_of_a_built_in_function_is_refused(args, message):
 
 
 def test_a_study_with_one_wrong_level_starts_nothing(tmp_path):
-    said = refused("study", "study=demo", "grid.method.beta=[1,-1]", cwd=tmp_path)
+    study = "name=a", "dataset=digits", "grid.method=[at,trades]"
+    said = refused("study", *study, "grid.method.beta=[1,-1]", cwd=tmp_path)
     assert "method.beta=-1 cannot be used" in said
     assert not (tmp_path / "outputs/runs").exists()
 

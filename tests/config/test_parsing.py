@@ -102,11 +102,11 @@ def test_bad_settings_are_refused(args, message):
 
 def test_a_users_file_may_choose_an_option_by_interpolation(tmp_path):
     files = {
-        "study/mine": "# @package _global_\ndefaults:\n  - /extras: ${method}",
-        "extras/trades": "# @package _global_\nepochs: 7",
+        "study/mine": "# @package _global_\ndefaults:\n  - /extras: ${study}",
+        "extras/mine": "# @package _global_\nepochs: 7",
     }
     for name, text in files.items():
         (tmp_path / name).parent.mkdir()
         (tmp_path / f"{name}.yaml").write_text(text)
-    config = composed(f"--config-dir={tmp_path}", "study=mine", "method=trades", verb="study")
+    config = composed(f"--config-dir={tmp_path}", "study=mine", verb="study")
     assert config.settings["epochs"] == 7
