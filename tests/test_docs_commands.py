@@ -48,10 +48,10 @@ def execute(tmp_path_factory):
 
     def execute(folder, line, fresh=False):
         # Bash splits the line into words, and a fork then saves the command its imports.
-        if line.startswith("robustgap ") and not fresh:
-            words = shell(folder, f"printf '%s\\0' {line}")[1].split("\0")[:-1]
-            script = shutil.which(words[0], path=env["PATH"])
-            with Forked([script, *words[1:]], folder, env) as process:
+        if line.startswith(("robustgap ", "python ")) and not fresh:
+            program, *words = shell(folder, f"printf '%s\\0' {line}")[1].split("\0")[:-1]
+            script = [] if program == "python" else [shutil.which(program, path=env["PATH"])]
+            with Forked([*script, *words], folder, env) as process:
                 output, status = process.communicate()[0], process.returncode
         else:
             status, output = shell(folder, line)

@@ -66,7 +66,7 @@ def become(command, cwd, env, output, start_new_session):
     is_module = command[0] == "-m"
     verb = command[1].rpartition(".")[2] if len(command) > 1 else None
     keep_spares(SPARES.get(verb, 0))
-    start_afresh(command, cwd, env, cwd if is_module else os.path.dirname(command[0]))
+    start_afresh(command, cwd, env, os.path.join(cwd, os.path.dirname(command[0])).rstrip("/"))
     if is_module:
         sys.argv = ["-m", *command[2:]]
         importlib.reload(sys.modules["robustgap"])  # it looks at how Python was started
