@@ -156,7 +156,9 @@ def test_slips_draw_a_warning_or_a_suggestion(tmp_path):
 
 @pytest.mark.slow
 def test_a_closed_pipe_and_an_early_ctrl_c_give_no_traceback(tmp_path):
-    with start("status", "study=kim2023", "json=true", cwd=tmp_path, fresh=True) as process:
+    one_recipe = "study=demo", "method=at", "steps=1", "optimizer=sgd", "aug=none"
+    seeds = "grid.seed=range(0,400)"  # their status is more than a pipe holds
+    with start("status", *one_recipe, seeds, "json=true", cwd=tmp_path, fresh=True) as process:
         process.stdout.readline()
         process.stdout.close()
     assert process.returncode == 141
