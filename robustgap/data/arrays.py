@@ -21,10 +21,7 @@ class ImageStream:
 
     @classmethod
     def of(cls, x: np.ndarray, y: np.ndarray) -> "ImageStream":
-        def chunks() -> Iterator[np.ndarray]:
-            return (x[span] for span in chunk_slices(len(x), x.shape[1:]))
-
-        return cls(x.shape[1:], x.dtype, np.asarray(y, np.int64), chunks)
+        return cls(x.shape[1:], x.dtype, np.asarray(y, np.int64), lambda: chunks_of(x))
 
     @property
     def nbytes(self) -> int:
@@ -62,8 +59,8 @@ def data_digest(x: dict[str, np.ndarray], y: dict[str, np.ndarray]) -> str:
     digest = hashlib.sha256()
     for part in sorted(x):
         digest.update(f"{part} {x[part].dtype.name} {x[part].shape}".encode())
-        for span in chunk_slices(len(x[part]), x[part].shape[1:]):
-            digest.update(x[part][span].tobytes())
+        for chunk in chunks_of(x[part]):
+            digest.update(chunk.tobytes())
         digest.update(y[part].astype("<i8").tobytes())
     return digest.hexdigest()[:16]
 
@@ -72,6 +69,10 @@ def chunk_slices(count: int, shape: Sequence[int]) -> Iterator[slice]:
     """Slices that cover `count` images of a shape, a few megabytes at a time."""
     step = max(1, CHUNK_VALUES // max(1, math.prod(shape)))
     return (slice(start, min(start + step, count)) for start in range(0, count, step))
+
+
+def chunks_of(*arrays: np.ndarray) -> Iterator[np.ndarray]:
+    return (x[span] for x in arrays for span in chunk_slices(len(x), x.shape[1:]))
 
 
 def center_crop(shape: Sequence[int], side: int) -> tuple[slice, ...]:

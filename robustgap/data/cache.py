@@ -18,7 +18,7 @@ from robustgap.config import Dataset, ExtraData, absolute_path
 from robustgap.config.conf_files import reads_path
 from robustgap.data.arrays import ImageArrays, Streams, data_digest
 from robustgap.errors import Refusal
-from robustgap.store.files import TEMPORARY, atomic, exclusive, write_array, write_json
+from robustgap.store.files import TEMPORARY, exclusive, write_array, write_json
 
 FORMAT = 1
 MANIFEST = "manifest.json"
@@ -124,8 +124,7 @@ def _write(folder: Path, streams: Streams) -> None:
     for part, stream in streams.items():
         shape = len(stream.y), *stream.shape
         write_array(folder / f"x_{part}.npy", shape, stream.dtype.str, stream.chunks())
-        with atomic(folder / f"y_{part}.npy") as temporary, temporary.open("wb") as file:
-            np.save(file, stream.y)
+        write_array(folder / f"y_{part}.npy", stream.y.shape, stream.y.dtype.str, [stream.y])
     _digest.cache_clear()
     files = [f"{kind}_{part}.npy" for part in streams for kind in "xy"]
     _write_manifest(folder, _stamps(folder, files))

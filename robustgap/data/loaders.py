@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils import data
 
+from robustgap.data.arrays import chunks_of
 from robustgap.data.images import Images
 from robustgap.data.validation import canonical_labels, canonical_stream, check_pixel_ranges
 from robustgap.errors import Refusal, one_line
@@ -77,11 +78,7 @@ def _read(source: Any, name: str, share: bool) -> Batch:
     images = [x for x, _ in batches]
     y = canonical_labels(np.concatenate([y for _, y in batches]), name)
     shape = (sum(map(len, images)), *images[0].shape[1:])
-
-    def chunks() -> Iterator[np.ndarray]:
-        return (x[start : start + 1024] for x in images for start in range(0, len(x), 1024))
-
-    stream, x = canonical_stream(chunks, shape, y, name), images[0]
+    stream, x = canonical_stream(lambda: chunks_of(*images), shape, y, name), images[0]
     is_plain = len(images) == 1 and x.flags.c_contiguous and x.flags.writeable
     if share and is_plain and np.may_share_memory(next(iter(stream.chunks())), x):
         return x.reshape(-1, *stream.shape), y
@@ -97,10 +94,11 @@ def _read_twice(loader: data.DataLoader, name: str) -> list[Batch]:
             "random. That would change the errors and the gap. Give a dataset whose transform is "
             "not random, such as the one that you use for testing."
         )
-    if isinstance(loader.dataset, data.IterableDataset) and loader.num_workers > 1:
-        repeats = bool(first) and min(first.values()) > 1
+    if isinstance(loader.dataset, data.IterableDataset):
+        repeats = loader.num_workers > 1 and min(first.values(), default=0) > 1
     else:
-        indices = _indices(loader)
+        batched = () if loader.batch_sampler is None else loader.batch_sampler
+        indices = [str(index) for batch in batched for index in batch]
         repeats = len(set(indices)) < len(indices)
     if repeats:
         raise Refusal(
@@ -113,12 +111,6 @@ def _read_twice(loader: data.DataLoader, name: str) -> list[Batch]:
 def _count_examples(batches: Iterable[Batch]) -> Counter[int]:
     pairs = (pair for x, y in batches for pair in zip(x, y, strict=False))
     return Counter(hash((image.tobytes(), label.tobytes())) for image, label in pairs)
-
-
-def _indices(loader: data.DataLoader) -> list[Any]:
-    if isinstance(loader.dataset, data.IterableDataset) or loader.batch_sampler is None:
-        return []
-    return [str(index) for batch in loader.batch_sampler for index in batch]
 
 
 def _loader(source: Any, name: str) -> data.DataLoader:
@@ -137,14 +129,12 @@ def _for_evaluation(loader: data.DataLoader) -> data.DataLoader:
     """The loader without `drop_last`, and without a sampler that shuffles, weights or shards."""
     dataset = loader.dataset
     options = {key: getattr(loader, key) for key in ("collate_fn", "num_workers", "worker_init_fn")}
-    is_stream = isinstance(dataset, data.IterableDataset)
-    sampler = None if is_stream else _in_order(loader.sampler, dataset)
-    if loader.batch_size is not None:
-        return data.DataLoader(dataset, loader.batch_size, sampler=sampler, **options)
-    if loader.batch_sampler is not None:
+    if loader.batch_size is None and loader.batch_sampler is not None:
         batches = _in_order(loader.batch_sampler, dataset)
         return data.DataLoader(dataset, batch_sampler=batches, **options)
-    return data.DataLoader(dataset, None, sampler=sampler, **options)
+    is_stream = isinstance(dataset, data.IterableDataset)
+    sampler = None if is_stream else _in_order(loader.sampler, dataset)
+    return data.DataLoader(dataset, loader.batch_size, sampler=sampler, **options)
 
 
 def _in_order(sampler: Any, dataset: Any) -> Any:

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from robustgap.config import Dataset, ExtraData, absolute_path
-from robustgap.data.arrays import ImageStream, Streams, chunk_slices, describe_shape
+from robustgap.data.arrays import ImageStream, Streams, chunk_slices, chunks_of, describe_shape
 from robustgap.data.datasets import DatasetInfo
 from robustgap.data.validation import canonical_labels, canonical_stream, check_classes
 from robustgap.errors import Refusal
@@ -64,8 +64,7 @@ def _stream(path: Path, images: str, labels: str) -> ImageStream:
     def chunks() -> Iterator[np.ndarray]:
         with _member(path, images) as file:
             if by_column:  # in Fortran order, an image is not stored contiguously
-                array = npy.read_array(file, allow_pickle=False)
-                yield from (array[span] for span in chunk_slices(shape[0], shape[1:]))
+                yield from chunks_of(npy.read_array(file, allow_pickle=False))
                 return
             _header(file)
             for span in chunk_slices(shape[0], shape[1:]):
