@@ -54,7 +54,7 @@ def match_checkpoint(
     path: Path, net: nn.Module, entry: str | None = None, key: str = "entry"
 ) -> Match:
     """The weights for `net` in a file. `entry`, the setting `key`, chooses between several sets."""
-    wanted = _wanted(net)
+    wanted = {name: value for name, value in net.state_dict().items() if isinstance(value, Tensor)}
     tensors = _with_dotted_averages(read_tensors(path), wanted)
     parameters = [name for name, _ in net.named_parameters()]
     entries = _find_entries(tensors, wanted)
@@ -109,10 +109,6 @@ def match_checkpoint(
     return Match(state, chosen.name, list(dict.fromkeys(passed_over)), normalization)
 
 
-def _wanted(net: nn.Module) -> StateDict:
-    return {name: value for name, value in net.state_dict().items() if isinstance(value, Tensor)}
-
-
 def _find_entries(tensors: StateDict, wanted: StateDict) -> list[_Entry]:
     """Each prefix under which some of the model's names stand, the most complete first."""
     entries: list[_Entry] = []
@@ -131,12 +127,10 @@ def _spellings(wanted: Iterable[str]) -> list[dict[str, str]]:
     """The model's names as they are, and without the prefixes of the model's own wrappers."""
     spellings = [{name: name for name in wanted}]
     spellings.append({WRAPPERS.sub("", name).removeprefix("model."): name for name in wanted})
-    while (
-        len({n.partition(".")[0] for n in spellings[-1]})
-        == 1
-        < min(n.count(".") for n in spellings[-1])
-    ):
-        spellings.append({short.partition(".")[2]: name for short, name in spellings[-1].items()})
+    last = spellings[-1]
+    while len({n.partition(".")[0] for n in last}) == 1 and all(n.count(".") > 1 for n in last):
+        last = {short.partition(".")[2]: name for short, name in last.items()}
+        spellings.append(last)
     return [names for names in spellings if len(names) == len(spellings[0])]
 
 
@@ -175,25 +169,19 @@ def _with_plain_weights(tensors: StateDict, net: nn.Module) -> StateDict:
 
 def _renamed_by_transformers(tensors: StateDict, net: nn.Module) -> StateDict:
     """Hugging Face's library saves some layers under older names, which only it can translate."""
-    for module in net.modules():
-        if type(module).__module__.startswith("transformers.") and hasattr(
-            module, "from_pretrained"
-        ):
-            try:
-                loaded, report = type(module).from_pretrained(  # type: ignore[attr-defined]
-                    None, config=module.config, state_dict=dict(tensors), output_loading_info=True
-                )
-            except (RuntimeError, ValueError) as error:
-                log.warning("transformers cannot load these weights: %s", first_line(error))
-                return tensors
-            state = {
-                k: t for k, t in loaded.state_dict().items() if k not in report["missing_keys"]
-            }
-            unexpected = {
-                key: tensors.get(key, torch.empty(0)) for key in report["unexpected_keys"]
-            }
-            return state | unexpected if state else tensors
-    return tensors
+    theirs = (one for one in net.modules() if type(one).__module__.startswith("transformers."))
+    if (module := next((one for one in theirs if hasattr(one, "from_pretrained")), None)) is None:
+        return tensors
+    try:
+        loaded, report = type(module).from_pretrained(  # type: ignore[attr-defined]
+            None, config=module.config, state_dict=dict(tensors), output_loading_info=True
+        )
+    except (RuntimeError, ValueError) as error:
+        log.warning("transformers cannot load these weights: %s", first_line(error))
+        return tensors
+    state = {k: t for k, t in loaded.state_dict().items() if k not in report["missing_keys"]}
+    unexpected = {key: tensors.get(key, torch.empty(0)) for key in report["unexpected_keys"]}
+    return state | unexpected if state else tensors
 
 
 def _parameter_lists(tensors: StateDict, parameters: StateDict) -> list[_Entry]:
@@ -270,15 +258,9 @@ def _extra_weights(
         name = key.removeprefix(entry.prefix)
         is_weight = tensor.is_floating_point() and not UNUSED.search(name) and name not in buffers
         # At the top of a file, bare weights can stand beside a loss or the optimizer's state.
-        is_note = (
-            not entry.prefix
-            and name.partition(".")[0] not in children
-            and (
-                re.match(r"opt|sched|scaler", name) is not None
-                or "." not in name
-                and not tensor.dim()
-            )
-        )
+        is_beside = not entry.prefix and name.partition(".")[0] not in children
+        is_scalar = "." not in name and not tensor.dim()
+        is_note = is_beside and (is_scalar or name.startswith(("opt", "sched", "scaler")))
         is_own = key.startswith(entry.prefix) and _group(key, entry.prefix) not in inner
         if is_own and is_weight and not is_note:
             extra.append(key)

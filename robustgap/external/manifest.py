@@ -27,6 +27,7 @@ SETTINGS = (
     *("checkpoint", "entry", "init", "init_entry", "robustbench"),
     *("model", "dataset", "eps", "norm", "precision", "probe"),
 )
+RESULTS = (*ERROR_COLUMNS, *CHECK_COLUMNS, "run_id", "attack", "test_size", "flags")
 PATHS = ("checkpoint", "init", "dataset.path")
 # Hydra never sees these, because it would read `0100`, `null` or `${x}` as something else.
 LITERAL = (*PATHS, "entry", "init_entry", "robustbench")
@@ -50,15 +51,7 @@ def read_manifest(path: Path, measures: Collection[str]) -> list[Row]:
         if count > 1:
             both = " and ".join(name for name in names if _column_key(name) == key)
             raise Refusal(f"In {path}, the columns {both} both give {key}. Rename one of them.")
-        if key.lower() in (
-            *ERROR_COLUMNS,
-            *CHECK_COLUMNS,
-            *measures,
-            "run_id",
-            "attack",
-            "test_size",
-            "flags",
-        ):
+        if key.lower() in RESULTS or key.lower() in measures:
             raise Refusal(f"In {path}, the column {key} has the name of a result. Rename it.")
     columns = [_cells(key, table[name]) for key, name in zip(keys, names, strict=True)]
     return [dict(zip(keys, row, strict=True)) for row in zip(*columns, strict=True)]

@@ -139,11 +139,8 @@ def _configure(
                     "not its last step. Give that softmax dim=1, or remove it."
                 )
             yield "The model ends in a softmax or a sigmoid. The logits before it are used."
-    if (
-        are_shares
-        and not forward.skip_softmax
-        and _close(rows.sum(1), torch.ones_like(rows[:, 0]), 1e-4)
-    ):
+    has_no_logits = are_shares and not forward.skip_softmax
+    if has_no_logits and _close(rows.sum(1), torch.ones_like(rows[:, 0]), 1e-4):
         if not for_audit:
             raise Refusal(PROBABILITIES)
         forward.take_log = True
@@ -163,9 +160,9 @@ def _parts(output: Any) -> dict[Any, Any]:
         return dict(output)
     if isinstance(output, tuple | list):
         return dict(zip(getattr(output, "_fields", range(len(output))), output, strict=True))
-    return (
-        {"logits": output.logits} if hasattr(output, "logits") else getattr(output, "__dict__", {})
-    )
+    if hasattr(output, "logits"):
+        return {"logits": output.logits}
+    return getattr(output, "__dict__", {})
 
 
 def _has_rows(part: object, count: int) -> bool:
