@@ -1,6 +1,7 @@
 """Guess the role and the unit of a column that no schema describes, from its name and values."""
 
 import re
+from typing import NamedTuple
 
 import pandas as pd
 
@@ -33,16 +34,59 @@ _ERROR = {"err", "error"}
 _ACCURACY = re.compile(r"(?<![a-z])(acc|accuracy|top.?[15])(?![a-z\d]{2})")
 # Many errors are no share of the examples, such as `gen_error`. One with these words is.
 _SPLITS = {"test", "val", "valid", "validation", "eval", "clean", "nat", "natural", *_TRAINING}
-NOT_RATES = {"gap", "diff", "delta", "drop", "lost", "change", "gain", "log", "grad", "loss", "k"}
-NOT_RATES |= {"std", "abs", "absolute", "squared", "reconstruction", "ratio", "eigenvalue", "eig"}
-NOT_RATES |= {"gen", "generalization", "generalisation", "calibration", "relative", "excess"}
+_NOT_RATES = {"gap", "diff", "delta", "drop", "lost", "change", "gain", "log", "grad", "loss", "k"}
+_NOT_RATES |= {"std", "abs", "absolute", "squared", "reconstruction", "ratio", "eigenvalue", "eig"}
+_NOT_RATES |= {"gen", "generalization", "generalisation", "calibration", "relative", "excess"}
+_VOCABULARY = {
+    "train": "train training tr trn",
+    "test": "test testing te tst",
+    "val": "val valid validation eval evaluation dev heldout holdout",
+    "robust": "robust rob adv adversarial attack attacked linf",
+    "attack": "pgd apgd aa autoattack cw fgsm",
+    "clean": "clean cln nat natural standard std benign",
+    "acc": "acc accuracy prec",
+    "err": "err error",
+    "": "percent pct epoch mean avg rate top metrics set",
+}
+_MEANINGS = {word: meaning for meaning, words in _VOCABULARY.items() for word in words.split()}
+_WORD = re.compile("|".join(sorted(_MEANINGS, key=len, reverse=True)))
 _OUR_LOGS = {ACCURACY_LOST, "ide_run_id"}  # only our tables of epochs have these columns
+
+
+class Rate(NamedTuple):
+    """What a column's name says about its accuracy or error."""
+
+    column: str
+    split: str
+    images: str  # robust, clean, or '' if the name does not say
+    is_error: bool
+    attack: frozenset[str]
+    variant: frozenset[str]  # any other words, such as `ema`
 
 
 def words(name: str) -> set[str]:
     """For example, `config.attackEps` has the words `attack` and `eps`."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", " ", name)
     return set(re.findall(r"[^\W\d_]+", trackers.bare_name(spaced)))
+
+
+def rate_of(column: str) -> Rate | None:
+    name = trackers.bare_name(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", column))
+    if re.search(r"(top|acc|prec|err)\W?_?5(?!\d)|(acc|accuracy|err|error)\W?_?std", name):
+        return None
+    words = set[str]()
+    for word in re.findall(r"[^\W\d_]+", name):
+        parts = _WORD.findall(word)  # as in `trainacc`
+        words |= set(parts) if "".join(parts) == word else {word}
+    meanings = {_MEANINGS.get(word) for word in words}
+    variant = frozenset(words - _MEANINGS.keys())
+    if not (meanings & {"acc", "err"} or "top" in words) or variant & _NOT_RATES:
+        return None
+    split = next((split for split in ("train", "test", "val") if split in meanings), "")
+    images = "robust" if meanings & {"robust", "attack"} else "clean" * ("clean" in meanings)
+    attack = frozenset(word for word in words if _MEANINGS.get(word) == "attack")
+    attack |= frozenset(re.findall(r"pgd\W?_?(\d+)", name))  # its number of steps
+    return Rate(column, split, images, "err" in meanings, attack, variant)
 
 
 def is_numeric(column: pd.Series) -> bool:
@@ -133,9 +177,14 @@ def guess_unit(column: pd.Series, given: str | None) -> Unit | None:
         return "points" if given == "percent" else None
     is_accuracy = not found & _ERROR and _ACCURACY.search(" ".join([snake_case(name), *found]))
     is_error = found & _ERROR and (standard or found <= _ERROR or found & (_SPLITS | _ATTACK))
-    if not (is_accuracy or is_error) or found & NOT_RATES:
+    if found & _NOT_RATES:
         return None
-    return share_unit(column, bool(is_accuracy), bool(found & _ATTACK), given)
+    if is_accuracy or is_error:
+        return share_unit(column, bool(is_accuracy), bool(found & _ATTACK), given)
+    rate = rate_of(name)  # it also knows shorter names, such as `trainacc` and `tst_err`
+    if rate and not rate.variant and (rate.split or rate.images == "robust"):
+        return share_unit(column, not rate.is_error, rate.images == "robust", given)
+    return None
 
 
 def share_unit(

@@ -1,69 +1,23 @@
 """Find the errors and the gap in a table that has accuracies or errors under its own names."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple
 
 import pandas as pd
 
 from robustgap.errors import Refusal
 from robustgap.external import cells, column_meanings, trackers
+from robustgap.external.column_meanings import Rate, rate_of
 from robustgap.results.columns import ERROR_COLUMNS, text
 from robustgap.results.table_schema import STANDARD, Column, Table
 from robustgap.results.value_checks import check_difference, checked_numbers
 
-_VOCABULARY = {
-    "train": "train training tr trn",
-    "test": "test testing te tst",
-    "val": "val valid validation eval evaluation dev heldout holdout",
-    "robust": "robust rob adv adversarial attack attacked linf",
-    "attack": "pgd apgd aa autoattack cw fgsm",
-    "clean": "clean cln nat natural standard std benign",
-    "acc": "acc accuracy prec",
-    "err": "err error",
-    "": "percent pct epoch mean avg rate top metrics set",
-}
-_MEANINGS = {word: meaning for meaning, words in _VOCABULARY.items() for word in words.split()}
-_WORD = re.compile("|".join(sorted(_MEANINGS, key=len, reverse=True)))
 _HELD_OUT = "test", "val", ""  # the best first. A plain `robust_acc` is on held-out images.
-
-
-class Rate(NamedTuple):
-    """What a column's name says about its accuracy or error."""
-
-    column: str
-    split: str
-    images: str  # robust, clean, or '' if the name does not say
-    is_error: bool
-    attack: frozenset[str]
-    variant: frozenset[str]  # any other words, such as `ema`
-
-
 Pair = tuple[Rate, Rate]  # on training images, and on held-out images
 
 
-def _rate(column: str) -> Rate | None:
-    name = trackers.bare_name(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", column))
-    if re.search(r"(top|acc|prec|err)\W?_?5(?!\d)|(acc|accuracy|err|error)\W?_?std", name):
-        return None
-    words = set[str]()
-    for word in re.findall(r"[^\W\d_]+", name):
-        parts = _WORD.findall(word)  # as in `trainacc`
-        words |= set(parts) if "".join(parts) == word else {word}
-    meanings = {_MEANINGS.get(word) for word in words}
-    variant = frozenset(words - _MEANINGS.keys())
-    if not (meanings & {"acc", "err"} or "top" in words) or variant & column_meanings.NOT_RATES:
-        return None
-    split = next((split for split in ("train", "test", "val") if split in meanings), "")
-    images = "robust" if meanings & {"robust", "attack"} else "clean" * ("clean" in meanings)
-    attack = frozenset(word for word in words if _MEANINGS.get(word) == "attack")
-    attack |= frozenset(re.findall(r"pgd\W?_?(\d+)", name))  # its number of steps
-    return Rate(column, split, images, "err" in meanings, attack, variant)
-
-
 def find_rates(frame: pd.DataFrame) -> list[Rate]:
-    rates = filter(None, (_rate(name) for name in frame if trackers.is_result(name)))
+    rates = filter(None, (rate_of(name) for name in frame if trackers.is_result(name)))
     filled = (rate for rate in rates if frame[rate.column].notna().any())
     return [rate for rate in filled if column_meanings.is_numeric(frame[rate.column])]
 

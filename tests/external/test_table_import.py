@@ -127,7 +127,15 @@ def test_a_model_with_the_name_of_a_statistic_is_no_summary(tmp_path, models, na
 
 
 @pytest.mark.parametrize("unit", [None, "percent", "fraction"])
-@pytest.mark.parametrize("names", [("train_acc", "test_acc"), ("Train Accuracy", "val/top1")])
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("train_acc", "test_acc"),
+        ("Train Accuracy", "val/top1"),
+        ("trainacc", "testacc"),
+        ("trn_prec1", "adv_prec1"),
+    ],
+)
 def test_a_fraction_is_not_subtracted_from_a_percentage(models, names, unit):
     table = models.assign(test_acc=100 * models.test_acc).set_axis([*names, "gap", "norm"], axis=1)
     with pytest.raises(Refusal, match=f"'{names[0]}' is in fractions and '{names[1]}' is in perc"):
@@ -225,7 +233,9 @@ def test_a_radius_that_was_measured_for_each_model_is_ranked(models):
     assert "max_eps" in rows.measures and "differ in max_eps" in rows.notes[-1]
 
 
-@pytest.mark.parametrize("name", ["gen_error", "taylor_err", "top_singular_value", "accumulation"])
+@pytest.mark.parametrize(
+    "name", ["gen_error", "taylor_err", "standard_error", "top_singular_value", "accumulation"]
+)
 def test_a_name_that_only_resembles_a_rate_has_no_range(models, name):
     assert name in imported(models.assign(**{name: [-0.01, 150, *models.norm[2:]]})).measures
 
