@@ -11,43 +11,29 @@ from robustgap.config import Plan
 from robustgap.config.parsing import MEASURE_FILES, built_in_measures
 from robustgap.errors import Refusal, warn_once
 from robustgap.external.table_reader import UNNAMED, read_schema, read_table
+from robustgap.results.checkpoint_tables import collect_external
 from robustgap.results.columns import ERROR_COLUMNS
-from robustgap.results.rows import FOREIGN, Row, designed_table, measured_under, mixed_versions
 from robustgap.results.table_schema import Table, write_table
-from robustgap.store.external_results import load_result
 from robustgap.store.files import dated_name, read_json, write_bytes
-from robustgap.store.run import Run
 
 
 def write_external_table(plan: Plan, out: Path) -> str:
     """Write the table of the models that have their errors, and return the lines to print."""
-    tasks, rows, path = {task.id: task for task in plan.tasks}, [], plan.page(out)
-    for cell in plan.cells:
-        task = tasks[cell.run_id]
-        result = load_result(Run.of(out, task), task.measuring)
-        if "test_error" in (values := result.columns):
-            facts = measured_under(task.measuring, task.recipe.dataset.name)
-            digest, flags = result.weights_digest, result.flags
-            rows.append(Row(digest, cell.checkpoint, cell.levels, facts, values, flags))
-    if not rows:
+    table, path = collect_external(plan, out), plan.page(out)
+    if not (count := len(table.frame)):
         return ""
-    for note in mixed_versions(rows):
-        warn_once(note)
-    write_model_table(path, designed_table(rows, FOREIGN))
-    part = f" ({len(rows):,} of {len(plan.cells):,} models)" * (len(rows) < len(plan.cells))
+    write_model_table(path, table)
+    part = f" ({count:,} of {len(plan.cells):,} models)" * (count < len(plan.cells))
     command = ["robustgap", "analyze", f"table={path}", f"name={plan.name}-report", f"out={out}"]
-    return f"Table{part}: {path}" + f"\nFor the report, run: {shlex.join(command)}" * (
-        len(rows) > 1
-    )
+    return f"Table{part}: {path}" + f"\nFor the report, run: {shlex.join(command)}" * (count > 1)
 
 
 def write_model_table(path: Path, table: Table) -> None:
     """Write the table, and keep the columns that the user has added to the one before."""
     if path.exists():
         # Release 0.2 listed its columns in a hidden file, and release 0.1 nowhere.
-        known = read_schema(path) or (read_json(path.with_name(".columns.json")) or {}).get(
-            "columns"
-        )
+        hidden = path.with_name(".columns.json")
+        known = read_schema(path) or (read_json(hidden) or {}).get("columns")
         ours = {*table.frame, *(known or [*ERROR_COLUMNS, *built_in_measures(*MEASURE_FILES)])}
         try:
             old = read_table(path, as_text=True)

@@ -20,7 +20,7 @@ from robustgap.report.page import write_page
 from robustgap.report.sections import runs_and_data, summary
 from robustgap.report.tables import for_terminal
 from robustgap.results import trajectory_table
-from robustgap.results.audit_results import collect_audits
+from robustgap.results.checkpoint_tables import collect_audits
 from robustgap.results.csv_writer import frame_text
 from robustgap.results.induced_table import collect_induced
 from robustgap.results.monitored_table import collect_monitored

@@ -73,10 +73,8 @@ def collect_induced(plan: Plan, out: Path, statuses: Sequence[RunStatus]) -> Ind
             }
         flags = ["ide_not_fitted"] * (values["ide_train_error"].value > FITTED)
         values |= {name: of_parent[name] for name in CHECK_COLUMNS if name in of_parent}
-        failed = [
-            flag for value in values.values() for flag in value.flags if flag == ATTACK_FAILED
-        ]
-        facts["flags"] = " ".join([*flags, *failed])
+        flags += (ATTACK_FAILED for value in values.values() if ATTACK_FAILED in value.flags)
+        facts["flags"] = " ".join(flags)
         rows.append(Row(parent, checkpoint, cell.levels, facts, values))
     of_runs = (f"{kind}_{name}" for kind in RUNS for name in ("run_id", *CLEAN_ERRORS))
     after = "seed", "epoch", *PARENT_ERRORS, ELD, *measures, *of_runs, "flags"

@@ -6,18 +6,17 @@ from dataclasses import replace
 
 import pandas as pd
 
-from robustgap.config import describe
 from robustgap.formatting import join_words
 from robustgap.results.columns import ACCURACY_LOST, VALIDATION_COLUMNS
 from robustgap.results.rows import EARLY_STOP, STUDY, TRAJECTORIES, Row, build_table
 from robustgap.results.study_table import (
-    Problem,
     StudyInfo,
     format_range,
     join_distinct,
     problems_of,
     software,
     with_measures,
+    with_states,
 )
 from robustgap.results.table_schema import STANDARD, VALIDATION, Table
 from robustgap.store.monitored_runs import MonitoredRun, Step
@@ -98,8 +97,8 @@ def collect_monitored(runs: Runs) -> tuple[Table, Table, StudyInfo]:
             epochs[-1].values[ACCURACY_LOST] = Value(round(first - last, 10))
     varied = [*factors, *["early_stop"] * any(row.checkpoint == "best" for row in rows)]
     # Unlike a study's plan, nothing has made sure that these runs share their attack.
-    tables = build_table(rows, STUDY, varied), build_table(epochs, TRAJECTORIES, factors)
-    models, trajectories = (replace(table, from_study=True) for table in tables)
+    models = build_table(rows, STUDY, varied)
+    trajectories = build_table(epochs, TRAJECTORIES, factors)
     return models, trajectories, _describe(runs, rows, varied)
 
 
@@ -109,20 +108,16 @@ def _describe(runs: Runs, rows: Sequence[Row], factors: Sequence[str]) -> StudyI
         errors = {"val_error": row.validation.get("val_acc"), **row.values}
         for split in "train", "val", "test":
             images[split] += [error.n] if (error := errors.get(f"{split}_error")) else []
+    waiting = [run.status for run in runs if run.id not in done]
     best = {row.run_id: row.facts["epoch"] for row in rows if row.checkpoint == "best"}
     rule = "the epoch of best robust accuracy on validation images and " if best else ""
     info = StudyInfo(
         factors=tuple(factors),
-        expected_models=len(rows) + (len(runs) - len(done)) * (2 if best else 1),
+        expected_models=len(rows) + len(waiting) * (2 if best else 1),
         attack=join_distinct(run.setup.attack for run in done.values()),
         checkpoint_rule=f"{rule}the last epoch",
         histories={run.id: pd.DataFrame(run.history()) for run in done.values()},
-        problems=tuple(
-            Problem(run.id, describe(run.status.labels), *problem)
-            for run in runs
-            if run.id not in done
-            for problem in problems_of(run.status)
-        ),
+        problems=tuple(problem for status in waiting for problem in problems_of(status)),
         part=" ".join(_notes(list(done.values()))),  # it is shown beside the answer
         best_epochs=best,
         run_facts={
@@ -132,18 +127,10 @@ def _describe(runs: Runs, rows: Sequence[Row], factors: Sequence[str]) -> StudyI
             }
             for run in done.values()
         },
-        planned=_planned(runs, rows, factors) if len(done) < len(runs) else None,
+        planned=with_states([*rows, *waiting_rows(runs)], rows, waiting, factors),
         history_images={split: format_range(counts) for split, counts in images.items()},
     )
     return with_measures(info, rows)
-
-
-def _planned(runs: Runs, rows: Sequence[Row], factors: Sequence[str]) -> pd.DataFrame:
-    planned = [replace(row, facts={**row.facts, "state": "done"}) for row in rows]
-    for row in waiting_rows(runs):
-        state = "diverged" if row.facts["state"] == "diverged" else "todo"
-        planned.append(replace(row, facts={**row.facts, "state": state}))
-    return build_table(planned, replace(STUDY, after=(*STUDY.after, "state")), factors).frame
 
 
 def _notes(runs: Runs) -> Iterator[str]:

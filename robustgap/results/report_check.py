@@ -40,14 +40,12 @@ def check_report(plan: Plan, settings: AnalysisSettings) -> None:
             require(settings.color_by, rows.factors, "color_by must be a factor")
         for name in settings.scatter or () if rows.measures else ():
             require(name, rows.measures, "scatter must name measures")
-    except UnknownColumn as error:
-        if all(measure.built_in for measure in measures.values()):
+    except Refusal as error:
+        if not isinstance(error, UnknownColumn) or all(one.built_in for one in measures.values()):
             raise Refusal(f"The report would fail. {error}") from None
         warn_once(
             f"Unless one of your own measures gives this column, the report will fail. {error}"
         )
-    except Refusal as error:
-        raise Refusal(f"The report would fail. {error}") from None
 
 
 def _error_columns(measures: dict[str, Component]) -> list[str]:

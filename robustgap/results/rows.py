@@ -95,7 +95,8 @@ def build_table(rows: Sequence[Row], layout: Layout, factors: Sequence[str] | No
         schema["epoch"] = EPOCH_ID
     for name in set(factors) - {"seed", *layout.before}:
         schema[name] = replace(schema[name], role="factor", parent=parent_setting(name))
-    return Table(pd.DataFrame(records, columns=list(schema)).infer_objects(), schema)
+    frame = pd.DataFrame(records, columns=list(schema)).infer_objects()
+    return Table(frame, schema, from_study=True)
 
 
 def designed_table(
@@ -103,10 +104,9 @@ def designed_table(
 ) -> Table:
     """The table of one study or manifest. There, only a factor can change the attack."""
     table = build_table(rows, layout, factors)
-    schema = dict(table.schema)
     if table.frame["attack"].nunique() > 1:
-        schema["attack"] = replace(schema["attack"], condition=False)
-    return replace(table, schema=schema, from_study=True)
+        table.schema["attack"] = replace(table.schema["attack"], condition=False)
+    return table
 
 
 def mixed_versions(rows: Sequence[Row]) -> list[str]:
@@ -118,14 +118,15 @@ def mixed_versions(rows: Sequence[Row]) -> list[str]:
     return [f"The values of {name} may come from different versions of its code." for name in mixed]
 
 
-def measured_under(measuring: MeasureConfig, dataset: str) -> dict[str, Any]:
+def measured_under(task: Task) -> dict[str, Any]:
+    measuring, dataset = task.measuring, task.recipe.dataset.name
     return {"dataset": dataset, "eps": measuring.attack.eps, "attack": measuring.gap_attack}
 
 
 def planned_row(task: Task, checkpoint: str, levels: Mapping[str, Any], epoch: int | None) -> Row:
     """A study's row, without its values."""
     recipe = task.recipe
-    facts = measured_under(task.measuring, recipe.dataset.name) | dict(levels)
+    facts = measured_under(task) | dict(levels)
     facts |= {"seed": recipe.seed, "selected_on": recipe.selection.split, "epoch": epoch}
     return Row(task.id, checkpoint, levels, facts)
 

@@ -105,7 +105,7 @@ def describe_study(
     histories, precisions = {}, Counter[str]()
     best_epochs, images, facts = {}, defaultdict(list), {}
     for task, status in zip(plan.tasks, statuses, strict=True):
-        problems += [Problem(task.id, describe(task.labels), *note) for note in problems_of(status)]
+        problems += problems_of(status)
         if not status.is_trained:
             continue
         run = Run.at(out, task.id)
@@ -126,6 +126,8 @@ def describe_study(
             known = {"val": record["sizes"]["val"]} if task.recipe.selection.split == "val" else {}
             for split, count in start.get("history_images", known).items():
                 images[split].append(count)
+    tasks = {task.id: task for task in plan.tasks}
+    planned = [planned_row(tasks[c.run_id], c.checkpoint, c.levels, None) for c in plan.cells]
     info = StudyInfo(
         factors=plan.factors,
         expected_models=len(plan.cells),
@@ -139,7 +141,7 @@ def describe_study(
         best_epochs=best_epochs,
         part=_part(plan),
         run_facts=facts,
-        planned=_planned(plan, statuses, rows) if len(rows) < len(plan.cells) else None,
+        planned=with_states(planned, rows, statuses, plan.factors),
         history_images={split: format_range(counts) for split, counts in images.items()},
     )
     return with_measures(info, rows)
@@ -171,15 +173,19 @@ def software(record: Mapping[str, Any]) -> str:
     return f"robustgap {version}, commit {digits[:12]}{dash}{dirty}"
 
 
-def _planned(plan: Plan, statuses: Sequence[RunStatus], rows: Sequence[Row]) -> pd.DataFrame:
-    tasks, measured = {t.id: t for t in plan.tasks}, {(r.run_id, r.checkpoint) for r in rows}
-    diverged, planned = {s.id for s in statuses if s.state == "diverged"}, []
-    for cell in plan.cells:
-        row = planned_row(tasks[cell.run_id], cell.checkpoint, cell.levels, None)
-        lacking = "diverged" if cell.run_id in diverged else "todo"
-        state = "done" if (cell.run_id, cell.checkpoint) in measured else lacking
-        planned.append(replace(row, facts={**row.facts, "state": state}))
-    return build_table(planned, replace(STUDY, after=(*STUDY.after, "state")), plan.factors).frame
+def with_states(
+    planned: Sequence[Row], done: Sequence[Row], runs: Sequence[RunStatus], factors: Sequence[str]
+) -> pd.DataFrame | None:
+    """The planned models, each with its state. None if all of them are done."""
+    if len(done) >= len(planned):
+        return None
+    measured = {(row.run_id, row.checkpoint) for row in done}
+    diverged, rows = {run.id for run in runs if run.state == "diverged"}, []
+    for row in planned:
+        lacking = "diverged" if row.run_id in diverged else "todo"
+        state = "done" if (row.run_id, row.checkpoint) in measured else lacking
+        rows.append(replace(row, facts={**row.facts, "state": state}))
+    return build_table(rows, replace(STUDY, after=(*STUDY.after, "state")), factors).frame
 
 
 def _part(plan: Plan) -> str:
@@ -193,25 +199,28 @@ def _part(plan: Plan) -> str:
 
 
 def _evidence(flag: str, history: pd.DataFrame) -> str:
-    """The numbers of a run's history that raised a flag."""
+    """The numbers of a run's history that raised a flag. The flags of its data have none."""
+    split, name = ("val", "validation") if history["val_error"].count() else ("test", "test")
     if flag == "chance":
-        return f": its validation accuracy was {100 - history['val_error'].iloc[-1]:.1f}%"
-    accuracy = 100 - history["val_robust_error"]
-    return f": from {accuracy.max():.1f}% to {accuracy.iloc[-1]:.1f}% on validation images"
+        return f": its {name} accuracy was {100 - history[f'{split}_error'].iloc[-1]:.1f}%"
+    if flag == "collapsed":
+        accuracy = 100 - history[f"{split}_robust_error"]
+        return f": from {accuracy.max():.1f}% to {accuracy.iloc[-1]:.1f}% on {name} images"
+    return ""
 
 
-def problems_of(status: RunStatus) -> list[tuple[str, str]]:
+def problems_of(status: RunStatus) -> list[Problem]:
     if status.is_blocked or status.state == "diverged":
-        return [(STATES[status.state], status.cause or "")]
-    problems = []
-    if status.stage:
-        missing = f"{status.unmeasured} measures are missing"
-        if status.stage == "train":
-            missing = f"missing: {status.epoch} of {status.epochs or '?'} epochs are trained"
-        failed = status.cause and status.state in ("failed", "unknown")
-        detail = f"{status.stage}: {status.cause}" if failed else missing
-        problems.append((STATES[status.state], detail))
-    return problems
+        detail = status.cause or ""
+    elif not status.stage:
+        return []
+    elif status.cause and status.state in ("failed", "unknown"):
+        detail = f"{status.stage}: {status.cause}"
+    elif status.stage == "train":
+        detail = f"missing: {status.epoch} of {status.epochs or '?'} epochs are trained"
+    else:
+        detail = f"{status.unmeasured} measures are missing"
+    return [Problem(status.id, describe(status.labels), STATES[status.state], detail)]
 
 
 def _notes(rows: Sequence[Row], precisions: Counter[str]) -> Iterator[str]:

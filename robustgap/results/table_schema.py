@@ -1,6 +1,5 @@
 """A results table with its schema, which gives each column a role and a unit."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -54,7 +53,7 @@ EPOCH_ID = Column("id", "count")  # the epoch, in a table that follows each run 
 @dataclass(frozen=True)
 class Table:
     frame: pd.DataFrame
-    schema: Mapping[str, Column]
+    schema: Schema
     notes: tuple[str, ...] = ()  # what was assumed, or left out, when it was read
     from_study: bool = False  # a study may be unfinished, and then lacks rows and columns
 
@@ -64,7 +63,7 @@ class Table:
     def to_frame(self) -> pd.DataFrame:
         """A DataFrame that carries the schema in its `attrs`."""
         frame = self.frame.copy()
-        frame.attrs[SCHEMA_ATTRIBUTE] = SCHEMA.dump_json(dict(self.schema)).decode()
+        frame.attrs[SCHEMA_ATTRIBUTE] = SCHEMA.dump_json(self.schema).decode()
         return frame
 
 
@@ -79,7 +78,7 @@ def schema_path(table: Path) -> Path:
 
 
 def table_files(name: str, table: Table) -> dict[str, bytes]:
-    schema = SCHEMA.dump_json(dict(table.schema), indent=1, exclude_defaults=True)
+    schema = SCHEMA.dump_json(table.schema, indent=1, exclude_defaults=True)
     return {schema_path(Path(name)).name: schema + b"\n", name: frame_text(table.frame).encode()}
 
 

@@ -1,6 +1,6 @@
 """Check a table's values against the role and unit of their columns, wherever it came from."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pandas as pd
@@ -9,7 +9,7 @@ from robustgap.errors import Refusal
 from robustgap.formatting import join_words
 from robustgap.results.columns import levels, text
 from robustgap.results.row_filter import parse_number
-from robustgap.results.table_schema import Column
+from robustgap.results.table_schema import Schema
 
 RANGES = {
     "percent": (0, 100, "a percentage, from 0 to 100"),
@@ -51,7 +51,7 @@ def checked_numbers(cells: pd.Series, unit: str | None) -> np.ndarray:
     return numbers
 
 
-def check_difference(parts: Sequence[str], schema: Mapping[str, Column]) -> None:
+def check_difference(parts: Sequence[str], schema: Schema) -> None:
     """The two columns of a target such as `a-b` must be on one scale."""
     units = {schema[name].unit: name for name in parts}
     if "fraction" in units and (other := units.get("percent") or units.get("points")):
@@ -62,9 +62,7 @@ def check_difference(parts: Sequence[str], schema: Mapping[str, Column]) -> None
         )
 
 
-def check_errors(
-    numbers: pd.DataFrame, schema: Mapping[str, Column], subtracted: Sequence[str]
-) -> Iterator[str]:
+def check_errors(numbers: pd.DataFrame, schema: Schema, subtracted: Sequence[str]) -> Iterator[str]:
     """Check the errors against each other. A column that never agrees only gets a note."""
     for name, first, second in DIFFERENCES:
         if not {name, first or name, second} <= set(numbers):
@@ -85,9 +83,7 @@ def check_errors(
                 yield f"{mismatch} Check that these columns hold what their names say."
 
 
-def check_conditions(
-    frame: pd.DataFrame, schema: Mapping[str, Column], factors: Sequence[str]
-) -> None:
+def check_conditions(frame: pd.DataFrame, schema: Schema, factors: Sequence[str]) -> None:
     """Rows that were measured in different ways are pooled only if that is a factor."""
     conditions = [name for name in schema if schema[name].condition]
     for name in sorted(conditions, key=lambda name: schema[name].unit != "radius"):

@@ -12,9 +12,10 @@ from helpers import ROOT
 from measures.measuring import digits
 
 from robustgap import models
-from robustgap.analysis import read_table
+from robustgap.analysis import AnalysisSettings, read_table
 from robustgap.errors import Refusal
 from robustgap.external.model_table import write_external_table
+from robustgap.external.table_import import import_results
 from robustgap.scheduling.run_status import run_statuses
 from robustgap.scheduling.stages import measure_task
 
@@ -28,7 +29,7 @@ def plan_of(tmp_path):
     for name in NAMES:
         torch.save(models.tiny_cnn(depth=1, width=4).state_dict(), tmp_path / name)
 
-    def plan_of(*rows, name="m.csv", delimiter=","):
+    def plan_of(*rows, name="m.csv", delimiter=",", more=()):
         if name.endswith(".xlsx"):
             book = openpyxl.Workbook()
             for row in rows:
@@ -38,7 +39,7 @@ def plan_of(tmp_path):
             with (tmp_path / name).open("w", newline="") as file:
                 csv.writer(file, delimiter=delimiter).writerows(rows)
         settings = "model=tiny_cnn", "model.depth=1", "model.width=4", "measures=errors"
-        return planned(tmp_path, f"manifest={tmp_path / name}", *settings, "probe.steps=1")
+        return planned(tmp_path, f"manifest={tmp_path / name}", *settings, "probe.steps=1", *more)
 
     return plan_of
 
@@ -71,6 +72,15 @@ def test_levels_stay_apart_from_the_manifest_to_the_analysed_table(plan_of, tmp_
     table = read_table(plan.page(tmp_path))
     assert (list(table.version), list(table.code)) == (versions, codes)
     assert list(table.checkpoint) == NAMES[:4]
+
+
+def test_a_measure_with_the_name_of_a_validation_column_is_ranked(plan_of, tmp_path):
+    own = "+measures.val_acc._target_=robustgap.measures.num_params"
+    plan, _, runtime = plan_of(["file", "method"], ["100", "at"], more=[own])
+    measure_task(plan.tasks[0], runtime)
+    write_external_table(plan, tmp_path)
+    table = import_results(read_table(plan.page(tmp_path)), AnalysisSettings())
+    assert table.measures == ("val_acc.val_acc",)
 
 
 @pytest.mark.parametrize("key", ["eps", "probe.steps", "model.width", "mean", "norm"])

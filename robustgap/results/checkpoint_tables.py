@@ -1,12 +1,20 @@
-"""Collect the audits of a plan's models from their stored measures."""
+"""The tables that only list checkpoints: models that were trained elsewhere, and audits."""
 
 from pathlib import Path
 
 from robustgap.config import Cell, Plan, Task
 from robustgap.config.measure_config import AUDIT_MEASURE, CURVE_MEASURE
 from robustgap.config.plan import CLAIMED
+from robustgap.errors import warn_once
 from robustgap.results.columns import text
-from robustgap.results.rows import FOREIGN, Row, designed_table, measured_under
+from robustgap.results.rows import (
+    FOREIGN,
+    Row,
+    designed_table,
+    measured_under,
+    merge_values,
+    mixed_versions,
+)
 from robustgap.results.table_schema import Table
 from robustgap.store import values
 from robustgap.store.audits import AuditedModel, AuditSummary, EpsCurve
@@ -14,6 +22,20 @@ from robustgap.store.external_results import load_result
 from robustgap.store.run import Run
 from robustgap.store.serialization import from_record
 from robustgap.store.values import Value, Values
+
+
+def collect_external(plan: Plan, out: Path) -> Table:
+    """The models that have their errors."""
+    tasks, rows = {task.id: task for task in plan.tasks}, []
+    for cell in plan.cells:
+        task = tasks[cell.run_id]
+        result = load_result(Run.of(out, task), task.measuring)
+        if "test_error" in (found := merge_values(result.by_measure.items())):
+            digest, facts = result.weights_digest, measured_under(task)
+            rows.append(Row(digest, cell.checkpoint, cell.levels, facts, found, result.flags))
+    for note in mixed_versions(rows):
+        warn_once(note)
+    return designed_table(rows, FOREIGN)
 
 
 def collect_audits(plan: Plan, out: Path) -> tuple[list[AuditedModel], Table]:
@@ -30,8 +52,7 @@ def collect_audits(plan: Plan, out: Path) -> tuple[list[AuditedModel], Table]:
         models.append(AuditedModel(name, summary, curve, float(claimed) if claimed else None))
         weaker = {"test_error": 100 - summary.clean, "test_robust_acc": summary.pgd}
         found = {key: Value(value, n=summary.images) for key, value in weaker.items()} | stored
-        facts = measured_under(task.measuring, task.recipe.dataset.name)
-        rows.append(Row(run_id, cell.checkpoint, cell.levels, facts, found))
+        rows.append(Row(run_id, cell.checkpoint, cell.levels, measured_under(task), found))
     return models, designed_table(rows, FOREIGN)
 
 
