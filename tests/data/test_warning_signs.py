@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from helpers import refused, run, tiny
 
+from robustgap.config.recipe import Dataset, ExtraData
 from robustgap.data.warning_signs import recipe_warnings
 from robustgap.scheduling.stages import train_task
 
@@ -18,9 +19,10 @@ def saved(folder, **changes):
     return *SMALL, f"dataset.path={folder / 'data.npz'}"
 
 
-def flags(folder, *args):
-    recipe = tiny(folder, *args)[0].recipe
-    return set(recipe_warnings(recipe.dataset, recipe.extra_data, folder).values())
+def flags(folder, extra=None, **changes):
+    saved(folder, **changes)
+    dataset = Dataset("npz", str(folder / "data.npz"), val_size=32)
+    return set(recipe_warnings(dataset, extra, folder).values())
 
 
 def scaled(change):
@@ -43,7 +45,7 @@ def scaled(change):
     ],
 )
 def test_each_sign_gives_its_flag_and_no_other(tmp_path, changes, expected):
-    assert flags(tmp_path, *saved(tmp_path, **changes)) == {expected} - {None}
+    assert flags(tmp_path, **changes) == {expected} - {None}
 
 
 @pytest.mark.parametrize(
@@ -56,8 +58,7 @@ def test_each_sign_gives_its_flag_and_no_other(tmp_path, changes, expected):
 )
 def test_extra_data_is_checked_too(tmp_path, images, expected):
     np.savez(tmp_path / "extra.npz", image=images, label=Y[:60])
-    extra = "extra_data=npz", f"extra_data.path={tmp_path / 'extra.npz'}"
-    assert flags(tmp_path, *saved(tmp_path), *extra) == expected
+    assert flags(tmp_path, ExtraData("npz", str(tmp_path / "extra.npz"))) == expected
 
 
 def test_a_run_keeps_the_flags_of_its_data(tmp_path):

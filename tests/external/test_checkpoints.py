@@ -30,6 +30,7 @@ from robustgap.errors import Refusal
 from robustgap.external import zoo
 
 PUBLIC = ["dataset=npz", "dataset.path=data.npz", f"import_paths=[{ROOT / 'tests/measures'}]"]
+UNCHECKED = "attack_check=false"  # where no assertion is about that check
 
 
 @pytest.mark.slow
@@ -67,6 +68,7 @@ def test_the_public_mnist_checkpoint_gives_the_reference_accuracies(test_data, t
         f"checkpoint={test_data / 'checkpoints' / 'mnist_pgd_madry.pth'}",
         *PUBLIC,
         *["model._target_=public_models.mnist", "eps=0.3", "measures=errors", "name=madry"],
+        UNCHECKED,
         cwd=tmp_path,
     )
     row = read_table(tmp_path / "outputs/reports/madry/table.csv").iloc[0]
@@ -183,7 +185,7 @@ def test_a_normalisation_that_the_model_applies_is_not_applied_again(folder, tmp
     args += f"model._target_={__name__}.normalizing_net", f"+model.buffers={buffers}"
     for others in {}, beside:
         torch.save({"net": net.state_dict(), **others}, tmp_path / "m.pt")
-        values = measured(tmp_path, *args, "measures=basic").values
+        values = measured(tmp_path, *args, "measures=basic", UNCHECKED).values
         assert values["average_ce"].value == approx(loss, rel=1e-5)
 
 
@@ -196,7 +198,7 @@ def test_a_runs_weights_in_half_precision_need_only_the_models_name(tmp_path, na
     whole = models.with_normalization(randomize_batch_norms(net), [0.3], [0.4]).half()
     save_file(whole.state_dict(), tmp_path / "m.safetensors")
     args = f"checkpoint={tmp_path / 'm.safetensors'}", f"model={name}", "probe.steps=1"
-    args += "measures=errors", "+measures.ce._target_=robustgap.measures.average_ce"
+    args += "measures=errors", "+measures.ce._target_=robustgap.measures.average_ce", UNCHECKED
     loss = nn.functional.cross_entropy(whole.float().eval()(x[:10]), y[:10]).item()
     assert measured(tmp_path, *args).values["ce"].value == approx(loss, rel=1e-5)
 
@@ -228,7 +230,9 @@ def test_a_zoo_file_that_weights_only_rejects_is_measured(tmp_path, monkeypatch)
     stand_in.model_dicts = {"cifar10": {"Linf": ["Rice"]}}
     for name in "autoattack", "robustbench", "robustbench.model_zoo", "robustbench.model_zoo.enums":
         monkeypatch.setitem(sys.modules, name, stand_in)
-    values = measured(tmp_path, "robustbench=Rice", "measures=basic", "probe.steps=1").values
+    values = measured(
+        tmp_path, "robustbench=Rice", "measures=basic", "probe.steps=1", UNCHECKED
+    ).values
     loss = nn.functional.cross_entropy(net(x[:10]), y[:10]).item()
     assert values["average_ce"].value == approx(loss, rel=1e-5)
 
@@ -268,7 +272,7 @@ def test_variants_of_the_preact_resnet_load_and_poor_accuracy_points_to_them(
 
     with pytest.raises(Refusal, match="lacks bn.weight.*model.final_bn=false"):
         measure()
-    assert "check_variant" in measure("model.final_bn=false").flags
+    assert "check_variant" in measure("model.final_bn=false", UNCHECKED).flags
     assert "With model.raw_shortcut=true, the accuracy is" in caplog.text
     right = measure("model.final_bn=false", "model.raw_shortcut=true")
     expected = 100 * (net(x[60:200]).argmax(1) != y[60:200]).double().mean().item()
@@ -326,7 +330,7 @@ def test_a_sweep_over_eps_gives_one_table_with_a_row_for_each(tmp_path):
     np.savez(tmp_path / "data.npz", x_train=x[:50], y_train=y[:50], x_test=x[-50:], y_test=y[-50:])
     torch.manual_seed(0)
     torch.save(trained(models.tiny_cnn(), x[:50], y[:50], 20).state_dict(), tmp_path / "m.pt")
-    settings = "checkpoint=m.pt", *PUBLIC[:2], "model=tiny_cnn", "measures=errors"
+    settings = "checkpoint=m.pt", *PUBLIC[:2], "model=tiny_cnn", "measures=errors", UNCHECKED
     run("measure", "-m", *settings, "eps=2/255,32/255", cwd=tmp_path)
     table = read_table(tmp_path / "outputs/reports/measured-m/table.csv")
     assert list(table.eps) == approx([2 / 255, 32 / 255])

@@ -2,6 +2,7 @@
 
 import csv
 import os
+from itertools import product
 
 import numpy as np
 import openpyxl
@@ -39,7 +40,8 @@ def plan_of(tmp_path):
             with (tmp_path / name).open("w", newline="") as file:
                 csv.writer(file, delimiter=delimiter).writerows(rows)
         settings = "model=tiny_cnn", "model.depth=1", "model.width=4", "measures=errors"
-        return planned(tmp_path, f"manifest={tmp_path / name}", *settings, "probe.steps=1", *more)
+        settings += "probe.steps=1", "attack_check=false"
+        return planned(tmp_path, f"manifest={tmp_path / name}", *settings, *more)
 
     return plan_of
 
@@ -83,13 +85,15 @@ def test_a_measure_with_the_name_of_a_validation_column_is_ranked(plan_of, tmp_p
     assert table.measures == ("val_acc.val_acc",)
 
 
-@pytest.mark.parametrize("key", ["eps", "probe.steps", "model.width", "mean", "norm"])
-def test_a_setting_that_is_no_value_is_not_taken_for_the_default(plan_of, key):
-    cells = ["#DIV/0!", "#N/A", "#REF!", "n/a", "NaN", "-", "?", "0.5%"]
-    cells += ["NA"] * (key != "model.width")
-    plan, rejected, _ = plan_of(["file", key], *(["100", cell] for cell in cells), ["0100", ""])
-    assert [cell.checkpoint for cell in plan.cells] == ["0100"] and len(rejected) == len(cells)
-    assert all(key in cause for _, cause in rejected) and "is #DIV/0!" in rejected[0][1]
+def test_a_setting_that_is_no_value_is_not_taken_for_the_default(plan_of):
+    keys = ["eps", "probe.steps", "model.width", "mean", "norm"]
+    cells = ["#DIV/0!", "#N/A", "#REF!", "n/a", "NaN", "-", "?", "0.5%", "NA"]
+    cases = [case for case in product(keys, cells) if case != ("model.width", "NA")]
+    rows = (["100", *(cell if name == key else "" for name in keys)] for key, cell in cases)
+    plan, rejected, _ = plan_of(["file", *keys], *rows, ["0100", *[""] * len(keys)])
+    assert [cell.checkpoint for cell in plan.cells] == ["0100"]
+    for (key, cell), (_, cause) in zip(cases, rejected, strict=True):
+        assert key in cause and (cell != "#DIV/0!" or "is #DIV/0!" in cause)
 
 
 def test_numbers_are_read_as_a_spreadsheet_or_pandas_writes_them(plan_of):
