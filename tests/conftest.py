@@ -5,6 +5,7 @@ import shutil
 import signal
 from pathlib import Path
 
+import fast_start.quick_hydra  # noqa: F401
 import numpy as np
 import pandas as pd
 import pytest

@@ -13,9 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import hydra
-from hydra._internal import defaults_list
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
-from hydra._internal.hydra import Hydra
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -82,9 +80,6 @@ def run_app(
     argparse.ArgumentParser._check_help = lambda *_: None  # type: ignore[attr-defined]
     # YAML would read `time: 30:00` as the number 1800, which would then be taken as minutes.
     SafeConstructor.add_constructor("tag:yaml.org,2002:int", _integer_or_time)
-    # Hydra would compose everything twice, first only to read hydra.mode, which conf/ never sets.
-    if not line.flags and all(override.root != "hydra" for override in line.overrides):
-        Hydra.get_mode = lambda *_, **__: None  # type: ignore[method-assign]
     if line.is_sweep:
         jobs = sweep_jobs(verb, line)  # refuses too many
         if check:
@@ -168,13 +163,3 @@ def _plain(cfg: DictConfig, resolve: bool) -> Any:
 
 def _integer_or_time(loader: Any, node: Any) -> int | str:
     return node.value if ":" in node.value else loader.construct_yaml_int(node)
-
-
-def _choices_to_interpolate(overrides: Any, defaults: list[Any], self_added: bool) -> Any:
-    """Hydra would make these for every file, which takes a fifth of a composition."""
-    is_needed = any(default.is_interpolation() for default in defaults)
-    return _interpolation_map(overrides, defaults, self_added) if is_needed else None
-
-
-_interpolation_map = defaults_list._create_interpolation_map
-defaults_list._create_interpolation_map = _choices_to_interpolate  # type: ignore[assignment]

@@ -12,12 +12,11 @@ from robustgap.errors import suggest
 
 PACKAGE_DIR = Path(__file__).resolve().parent.parent
 CONF_DIR = PACKAGE_DIR / "conf" if (PACKAGE_DIR / "conf").is_dir() else PACKAGE_DIR.parent / "conf"
-LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # ten times as fast, if PyYAML has it
 
 
 def read_yaml(file: Path) -> Any:
     with file.open("rb") as stream:
-        return yaml.load(stream, LOADER) or {}
+        return yaml.safe_load(stream) or {}
 
 
 @cache

@@ -19,6 +19,7 @@ import socket
 import sys
 
 MODULES = (
+    "quick_hydra",
     *("torch._dynamo", "scipy.stats", "safetensors.torch", "matplotlib.backends.backend_pdf"),
     *("robustgap.report", "robustgap.scheduling.stages", "robustgap.planning.launch"),
     *("robustgap.cli", "robustgap.planning.dry_run", "robustgap.planning.stored_recipe"),
@@ -147,6 +148,7 @@ if __name__ == "__main__":
     atexit.register(leave)  # first, so that it runs last
     for module in MODULES:
         importlib.import_module(module)
+    sys.modules["robustgap.config.compose"].compose("train", ["seed=0"])  # loads Hydra's plug-ins
     gc.freeze()
     try:
         become(**serve())
