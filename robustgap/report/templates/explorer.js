@@ -152,7 +152,7 @@ function explore(figure) {
     }
     const cut = `These are the first ${LISTED} of ${body.length} models. Sort to see others. The CSV has all.`;
     if (body.length > LISTED) add(box, "p", {}, cut);
-    fitTables();
+    fitTables(list);
   }
 
   function drawLegend() {

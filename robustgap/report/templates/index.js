@@ -27,8 +27,8 @@ function sortBy(header) {
 }
 
 // A table that is too wide wraps its numbers. If that is not enough, each row becomes a card.
-function fitTables() {
-  let wide = [...document.querySelectorAll(".fit > table")].filter((t) => !t.closest("details:not([open])"));
+function fitTables(root) {
+  let wide = [...root.querySelectorAll(".fit > table")].filter((t) => !t.closest("details:not([open])"));
   for (const table of wide) table.className = "";
   for (const style of ["wrapped", "cards"]) {
     wide = wide.filter((table) => table.offsetWidth > table.parentNode.clientWidth + 1);
@@ -66,7 +66,7 @@ function pickTable(menu) {
   const show = () => {
     const tables = menu.closest(".choice").querySelectorAll("figure");
     tables.forEach((table, at) => (table.hidden = at !== menu.selectedIndex));
-    fitTables();
+    fitTables(tables[menu.selectedIndex]);
   };
   menu.addEventListener("change", show);
   show();
@@ -103,15 +103,15 @@ function start() {
     if (header) sortBy(header);
     event.target.closest(".picture")?.classList.toggle("enlarged");
   });
-  document.addEventListener("toggle", fitTables, true);
-  addEventListener("resize", fitTables);
+  document.addEventListener("toggle", (event) => fitTables(event.target), true);
+  addEventListener("resize", () => fitTables(document));
   addEventListener("hashchange", () => remember({}));
   document.querySelectorAll(".table td:first-child").forEach(linkRun);
   document.querySelectorAll(".table .files a").forEach(followSorting);
   linkTerms();
   document.querySelectorAll("[data-role=pick]").forEach(pickTable);
   document.querySelectorAll(".explorer").forEach(explore);
-  fitTables();
+  fitTables(document);
 }
 
 document.querySelectorAll("select, input").forEach(restore);
