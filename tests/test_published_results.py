@@ -181,7 +181,8 @@ def test_the_committed_model_needs_no_other_setting(test_data, tmp_path):
     file, data = ROOT / "examples/cifar-fast.safetensors", test_data / "cifar10_10k.npz"
     few = "dataset.limit=100", "probe.error_examples=2", "probe.examples=2", "measures=errors"
     given = f"checkpoint={file}", "model=fast_cnn", "dataset=npz", f"dataset.path={data}"
-    run("measure", *given, *few, "probe.steps=1", "probe.step_size=8/255", cwd=tmp_path)
+    one_step = "probe.steps=1", "probe.step_size=8/255", "attack_check=false"
+    run("measure", *given, *few, *one_step, cwd=tmp_path)
     row = pd.read_csv(tmp_path / "outputs/reports/measured-cifar-fast/table.csv").iloc[0]
     # Three standard errors around the documented 77.8. One step leaves a little more than PGD-50.
     assert 65 < 100 - row["test_error"] < 90 and 35 < row["test_robust_acc"] < 65

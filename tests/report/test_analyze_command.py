@@ -23,11 +23,11 @@ def test_a_spreadsheets_table_gives_the_same_bytes_twice_and_imports_no_torch(tm
     (tmp_path / "my sweep.csv").write_text(TABLE, "utf-8-sig")
     options = ["table=my sweep.csv", "target=l_test-l_train", "factors=[hp.lr,net depth]"]
     options += ["measures=[path norm,spec]", "where=kept and hp.lr > 0", "tau=a", "name=sweep"]
-    for out in "12":
-        env = {"PYTHONHASHSEED": out, "PYTHONPROFILEIMPORTTIME": "1"}
-        output = run("analyze", *options, f"out={out}", cwd=tmp_path, env=env)
-        imported = {line.split("|")[-1].strip() for line in output.splitlines()}
-        assert "pandas" in imported and "torch" not in imported
+    env = {"PYTHONHASHSEED": "1", "PYTHONPROFILEIMPORTTIME": "1"}
+    output = run("analyze", *options, "out=1", cwd=tmp_path, env=env)
+    imported = {line.split("|")[-1].strip() for line in output.splitlines()}
+    assert "pandas" in imported and "torch" not in imported
+    run("analyze", *options, "out=2", cwd=tmp_path)  # with a random hash seed
     assert "0.83" in output and "keeps 4 of 5 rows" in output
 
     first, second = (

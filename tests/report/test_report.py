@@ -238,7 +238,9 @@ def test_the_scatter_plot_keeps_its_filter_and_says_what_it_shows(tab, report):
     assert f"0 or negative: {(kept.noise <= 0).sum()}." in status.inner_text()
 
 
-def test_the_pages_own_tau_handles_ties(tab):
+def test_the_pages_own_tau_handles_ties(open_page, tmp_path):
+    write_page(tmp_path, "", {}, {})
+    tab = open_page(tmp_path)
     x, y = np.random.default_rng(0).integers(6, size=(2, 200)).tolist()
     a, b = tab.evaluate("([x, y]) => [...'ab'].map((v) => kendallTau(x, y, v))", [x, y])
     net = (np.sign(np.subtract.outer(x, x)) * np.sign(np.subtract.outer(y, y))).sum()
