@@ -4,7 +4,8 @@ import re
 
 import pandas as pd
 import pytest
-from helpers import environment, refused, run, run_forked
+from forked import Forked
+from helpers import environment, refused, run
 
 TABLE = """\
 Results of the sweep;;;;;;
@@ -72,6 +73,7 @@ def test_running_out_of_memory_gives_a_remedy(tmp_path):
     )
     (tmp_path / "t.csv").write_text("gap,m\n1,2\n2,3\n")
     (script := tmp_path / "short_of_memory.py").write_text(code)
-    status, said = run_forked([script, "table=t.csv"], tmp_path, environment())
-    assert status == 1 and "Traceback" not in said
+    with Forked([script, "table=t.csv"], tmp_path, environment()) as process:
+        said = process.communicate()[0]
+    assert process.returncode == 1 and "Traceback" not in said
     assert "Out of memory" in said and "fewer rows" in said
