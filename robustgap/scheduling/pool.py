@@ -11,16 +11,14 @@ import signal
 import time
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass
-from multiprocessing.connection import Connection, wait
-from multiprocessing.process import BaseProcess
+from multiprocessing.connection import wait
 from typing import Any, NamedTuple
 
 from robustgap.config import Runtime, Task
-from robustgap.config.user_files import SOURCES
 from robustgap.errors import Refusal
 from robustgap.interrupts import STOPS, WARNINGS, HeldSignals
-from robustgap.scheduling.worker import serve, spawn_context
+from robustgap.scheduling.child import Child
+from robustgap.scheduling.worker import serve
 from robustgap.store.run import Run
 
 SAVING_SECONDS = 120  # how long workers get to save, unless SLURM's warning sets the time
@@ -44,11 +42,9 @@ def worker_runtimes(runtime: Runtime, devices: Sequence[str], cores: int) -> lis
     return [dataclasses.replace(runtime, threads=threads, device=device) for device in devices]
 
 
-@dataclass
-class _Worker:
-    process: BaseProcess
-    pipe: Connection
-    ready: bool = False
+class _Worker(Child):
+    blocked = STOPS
+    ready = False
     task: Task | None = None
 
 
@@ -91,10 +87,10 @@ class Pool:
             self.out_of_time = left > 0
 
     def close(self) -> None:
-        for worker in self.workers.values():
-            worker.process.kill()  # safe at any moment, since every write is atomic
-        for slot in list(self.workers):
-            self._retire(slot)
+        for worker in self.workers.values():  # so that none works on while another one ends
+            worker.process.kill()
+        while self.workers:
+            self.workers.popitem()[1].close()
 
     def _stopped(self) -> bool:
         if self.signals.waiting:
@@ -112,24 +108,8 @@ class Pool:
                     os.kill(worker.process.pid or 0, WARNINGS[-1])
 
     def _start(self, slot: int) -> None:
-        context = spawn_context()
-        ours, theirs = context.Pipe()
-        settings = self.slots[slot], self.stages, bool(self.warning_seconds), SOURCES
-        process = context.Process(target=serve, args=(theirs, *settings))
-        # These signals would kill a worker that has not yet installed its handlers.
-        old_mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOPS)
-        try:
-            process.start()
-            self.workers[slot] = _Worker(process, ours)
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, old_mask)
-        theirs.close()
-
-    def _retire(self, slot: int) -> None:
-        worker = self.workers.pop(slot)
-        worker.process.kill()
-        worker.process.join()
-        worker.pipe.close()
+        in_job = bool(self.warning_seconds)
+        self.workers[slot] = _Worker(serve, self.slots[slot], self.stages, in_job)
 
     def _assign(self, waiting: list[Task], untrained: set[str]) -> Iterator[Event]:
         for slot, worker in self.workers.items():
@@ -144,15 +124,12 @@ class Pool:
     def _receive(self, slot: int, tasks_waiting: bool) -> Event | None:
         worker, runtime = self.workers[slot], self.slots[slot]
         task = worker.task
-        kind, content = "", ""
-        with suppress(EOFError, ConnectionError):
-            if worker.pipe.poll():
-                kind, content = worker.pipe.recv()
+        kind, content = worker.receive() or ("", "")
         if not kind:
             if self.deadline is None:
                 time.sleep(1)  # a signal for the entire job reaches the pool during this wait
             if self.deadline is not None or self.signals.waiting:
-                self._retire(slot)
+                self.workers.pop(slot).close()
                 return None
             kind, code = "died" if worker.ready else "refused", worker.process.exitcode
             content = f"Its worker died with exit code {code}, perhaps killed for lack of memory."
@@ -168,7 +145,7 @@ class Pool:
         # After some CUDA errors, a process cannot use its GPU again.
         replaced = kind == "died" or (kind == "failed" and runtime.device != "cpu")
         if replaced or kind == "refused":
-            self._retire(slot)
+            self.workers.pop(slot).close()
         if replaced and tasks_waiting and self.deadline is None:
             self._start(slot)
         elif kind == "refused":

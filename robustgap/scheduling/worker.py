@@ -1,41 +1,23 @@
 """A worker process, which trains and measures the runs that the pool sends to it."""
 
 import logging
-import multiprocessing
-import os
 import signal
 import time
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
-from multiprocessing.context import SpawnContext
-from unittest.mock import patch
 
 from robustgap import progress
 from robustgap.config import Runtime, Task
-from robustgap.config.user_files import Sources, import_as_read
 from robustgap.errors import DISK_FULL, Refusal, one_line
-from robustgap.interrupts import WARNINGS, exit_with_parent
+from robustgap.interrupts import WARNINGS
 from robustgap.store.run import Run
 
 
-def spawn_context() -> SpawnContext:
-    """The context for starting processes. They are spawned, because CUDA fails after a fork."""
-    # Workers end by being killed, so silence the tracker's warnings as it cleans up after them.
-    with patch.dict(os.environ, PYTHONWARNINGS="ignore"):
-        resource_tracker.ensure_running()
-    return multiprocessing.get_context("spawn")
-
-
-def serve(
-    pipe: Connection, runtime: Runtime, stages: Sequence[str], in_job: bool, sources: Sources
-) -> None:
+def serve(pipe: Connection, runtime: Runtime, stages: Sequence[str], in_job: bool) -> None:
     """A warning ends the worker. The trainer holds signals back until it has saved its state."""
-    exit_with_parent()
-    import_as_read(sources)
     for number in WARNINGS:
         signal.signal(number, signal.SIG_DFL)
     if in_job:  # a job that ended itself on SIGTERM would not be requeued after pre-emption

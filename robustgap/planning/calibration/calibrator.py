@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from robustgap.config import Plan, Recipe, Runtime, Task
+from robustgap.config import Plan, Runtime, Task
 from robustgap.data.datasets import dataset_sizes
 from robustgap.errors import Refusal
 from robustgap.planning import cost, flops
@@ -26,30 +26,20 @@ MIN_GAIN = 1.1  # more runs at once are recommended only if they raise throughpu
 _say = partial(print, flush=True)
 
 
-@dataclasses.dataclass
 class Model:
     """The tasks of a study that have the same model, and therefore share one timing."""
 
-    key: str
-    tasks: list[Task]
-
-    @property
-    def name(self) -> str:
-        return str(self.tasks[0].labels.get("model"))
-
-    @property
-    def batch_sizes(self) -> list[int]:
-        return sorted({task.recipe.batch_size for task in self.tasks})
-
-    @property
-    def reference(self) -> Recipe:
-        """The baseline recipe. It has a built-in method if possible, and the longest attack."""
+    def __init__(self, key: str, tasks: list[Task]) -> None:
+        self.key, self.tasks = key, tasks
+        self.name = str(tasks[0].labels.get("model"))
+        self.batch_sizes = sorted({task.recipe.batch_size for task in tasks})
+        # The reference recipe has a built-in method if possible, and the longest attack.
         recipe = max(
-            (task.recipe for task in self.tasks),
+            (task.recipe for task in tasks),
             key=lambda r: (r.has_known_step, r.attack.steps if r.attack else 0, -flops.passes(r)),
         )
         middle = self.batch_sizes[(len(self.batch_sizes) - 1) // 2]
-        return dataclasses.replace(recipe, batch_size=middle, induced=None)
+        self.reference = dataclasses.replace(recipe, batch_size=middle, induced=None)
 
 
 def calibrate(
@@ -61,7 +51,7 @@ def calibrate(
     def left() -> float:
         return deadline - time.monotonic()
 
-    check = trials.run("device_check.check_device", left(), runtime, plan.tasks[0].recipe)
+    check = trials.run("device_check:check_device", left(), runtime, plan.tasks[0].recipe)
     if check.failure:
         raise Refusal(f"The device check failed: {check.failure}")
     hardware, start = check.value, check.first_seconds
@@ -74,7 +64,7 @@ def calibrate(
         for index, model in enumerate(models):
             budget = left() / (len(models) - index + later * len(models))
             settings = model.tasks, model.reference, scratch, budget - start
-            trial = trials.run("timing.time_eager", 1.4 * budget + start, runtime, *settings)
+            trial = trials.run("timing:time_eager", 1.4 * budget + start, runtime, *settings)
             if trial.failure:
                 failed |= trial.value is None or trial.failure != trials.OUT_OF_TIME
                 how = "was timed only in part" if trial.value else "could not be timed"
@@ -96,7 +86,7 @@ def calibrate(
             recipe = dataclasses.replace(model.reference, batch_size=timing.batch_size)
             mode = "graph" if _auto_mode(model, timing, on_gpu) == "graph" else "eager"
             limit = left() / (1 + len(timed))
-            trial = trials.run("modes.try_sharing", limit, runtime, recipe, mode, counts)
+            trial = trials.run("modes:try_sharing", limit, runtime, recipe, mode, counts)
             timing.slowdown = trial.value or timing.slowdown
             if not trial.value:
                 _say(f"{model.name}: several runs at once were not timed, because {trial.failure}")
@@ -125,7 +115,7 @@ def _try_mode(model: Model, timing: Timing, mode: str, seconds: float, runtime: 
     others = model.batch_sizes if mode == "graph" else []
     batch_sizes = list(dict.fromkeys(max(2, size) for size in (timing.batch_size, *others)))
     settings = model.reference, timing, mode, batch_sizes
-    trial = trials.run("modes.try_mode", seconds, runtime, *settings)
+    trial = trials.run("modes:try_mode", seconds, runtime, *settings)
     # The largest batch may not fit in memory next to the eager step that it is compared with.
     unfinished = trial.failure == trials.OUT_OF_TIME or "OutOfMemory" in str(trial.failure)
     if trial.value and (unfinished or not trial.failure):

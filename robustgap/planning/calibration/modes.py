@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -19,15 +19,13 @@ from robustgap.errors import Refusal
 from robustgap.interrupts import exit_with_parent
 from robustgap.planning.calibration import workload
 from robustgap.planning.calibration.workload import difference, seconds
-from robustgap.scheduling.worker import spawn_context
+from robustgap.scheduling.child import spawn_context
 from robustgap.store.profiles import Curve, Mode, Timing, interpolate
 from robustgap.training.compile import set_mode
 from robustgap.training.step import Step
 
 TURN = 0.5  # the least number of seconds for one timing
 ROUNDS = 4
-
-_time_step: Callable[[], float]  # set in each process that `try_sharing` starts
 
 
 def try_mode(
@@ -103,12 +101,10 @@ def try_sharing(
         runs = [stack.enter_context(ProcessPoolExecutor(*settings)) for _ in range(max(counts))]
 
         def together(count: int) -> float:
-            futures = [run.submit(_step_seconds) for run in runs[:count]]
+            futures = [run.submit(_step_seconds, runtime, recipe, mode) for run in runs[:count]]
             return statistics.mean(future.result() for future in futures)
 
-        for started in [run.submit(_prepare, runtime, recipe, mode) for run in runs]:
-            started.result()
-        together(len(runs))  # warm-up
+        together(len(runs))  # set-up and warm-up
         for _ in range(ROUNDS):
             alone = together(1)
             for count in counts:
@@ -116,14 +112,14 @@ def try_sharing(
             yield {count: max(1, statistics.median(ratios)) for count, ratios in samples.items()}
 
 
-def _prepare(runtime: Runtime, recipe: Recipe, mode: str) -> None:
-    global _time_step
+def _step_seconds(runtime: Runtime, recipe: Recipe, mode: str) -> float:
+    return _timer(runtime, recipe, mode)()
+
+
+@cache  # each process of `try_sharing` keeps its step
+def _timer(runtime: Runtime, recipe: Recipe, mode: str) -> Callable[[], float]:
     torch.backends.cudnn.benchmark = True
     device, size = devices.activate(runtime), max(2, recipe.batch_size)
     data = workload.batches_of(recipe, size, device)
     call = workload.stepping(_step_in_mode(recipe, data, size, mode), data, size)
-    _time_step = partial(seconds, call, device, TURN)
-
-
-def _step_seconds() -> float:
-    return _time_step()
+    return partial(seconds, call, device, TURN)

@@ -2,15 +2,15 @@
 
 import logging
 import time
+from contextlib import closing
 from dataclasses import dataclass
-from importlib import import_module
 from multiprocessing.connection import Connection
+from pkgutil import resolve_name
 from typing import Any
 
 from robustgap.config import Runtime
 from robustgap.errors import one_line
-from robustgap.interrupts import exit_with_parent
-from robustgap.scheduling.worker import spawn_context
+from robustgap.scheduling.child import Child
 
 OUT_OF_TIME = "it ran out of time (raise minutes= to give it more)"
 
@@ -27,37 +27,27 @@ def run(name: str, seconds: float, runtime: Runtime, *arguments: object) -> Outc
     outcome, began = Outcome(), time.monotonic()
     if seconds <= 0:
         return Outcome(failure=OUT_OF_TIME)
-    context = spawn_context()
-    ours, theirs = context.Pipe(duplex=False)
-    process = context.Process(target=_serve, args=(theirs, name, runtime, arguments))
-    process.start()
-    theirs.close()
-    try:
-        while ours.poll(max(0, began + seconds - time.monotonic())):
-            kind, content = ours.recv()
+    with closing(Child(_serve, name, runtime, arguments)) as child:
+        while message := child.receive(began + seconds):
+            kind, content = message
             if kind == "end":
                 outcome.failure = content
                 return outcome
             outcome.value = content
             outcome.first_seconds = outcome.first_seconds or time.monotonic() - began
-        outcome.failure = OUT_OF_TIME
-    except EOFError:
-        process.join()
-        outcome.failure = f"it died with exit code {process.exitcode}, perhaps for lack of memory"
-    finally:
-        process.kill()
-        process.join()
+        child.process.join(max(0, began + seconds - time.monotonic()))
+        code = child.process.exitcode
+    died = f"it died with exit code {code}, perhaps for lack of memory"
+    outcome.failure = OUT_OF_TIME if code is None else died
     return outcome
 
 
 def _serve(pipe: Connection, name: str, runtime: Runtime, arguments: tuple[object, ...]) -> None:
-    exit_with_parent()
     logging.getLogger("robustgap").setLevel(logging.ERROR)  # no warnings about synthetic images
     try:
         from robustgap import devices
 
-        module, function = name.split(".")
-        trial = getattr(import_module(f"robustgap.planning.calibration.{module}"), function)
+        trial = resolve_name(f"robustgap.planning.calibration.{name}")
         for result in trial(runtime, devices.activate(runtime), *arguments):
             pipe.send(("value", result))
         pipe.send(("end", None))

@@ -4,10 +4,9 @@ That process keeps a plug-in's global variables and random draws away from the r
 """
 
 import os
-import signal
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import closing
 from functools import cache, partial
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -15,12 +14,11 @@ from typing import NamedTuple
 
 from robustgap.config import Component, Dataset, ExtraData, Runtime, Task
 from robustgap.config.parsing import rough_weights
-from robustgap.config.user_files import SOURCES, Sources, import_as_read
 from robustgap.data.load import missing_data, needs_converting
 from robustgap.data.warning_signs import BINARY, recipe_warnings
 from robustgap.errors import Refusal, one_line, warn_once
 from robustgap.formatting import join_words
-from robustgap.scheduling.worker import exit_with_parent, spawn_context
+from robustgap.scheduling.child import Child
 from robustgap.store.run import RunStatus
 
 PATIENCE = 120  # seconds for the plug-ins of one task
@@ -139,24 +137,10 @@ def _size(model: Component) -> float:
 
 def _try_elsewhere(cases: list[Case], runtime: Runtime, here: bool) -> Iterator[str]:
     """Print each warning, and yield each broken rule."""
-    context = spawn_context()
-    ours, theirs = context.Pipe(duplex=False)
-    process = context.Process(target=_serve, args=(theirs, cases, runtime, here, SOURCES))
-    # Ctrl-C would give a traceback in a process that is still starting.
-    old_mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-    process.start()
-    theirs.close()
-    try:
-        signal.pthread_sigmask(signal.SIG_SETMASK, old_mask)
+    with closing(Child(_serve, cases, runtime, here)) as child:
         for case in cases:
             deadline = time.monotonic() + PATIENCE
-            # A plug-in's forked child may keep the pipe open, so the process is watched too.
-            while not ours.poll(0.1) and process.is_alive() and time.monotonic() < deadline:
-                pass
-            answer = None
-            with suppress(EOFError):
-                answer = ours.recv() if ours.poll() else None
-            if answer is None:
+            if (answer := child.receive(deadline)) is None:
                 is_slow = time.monotonic() >= deadline
                 why = f"took over {PATIENCE} seconds" if is_slow else "ended its process"
                 warn_once(f"The trial stops early, because {case} {why}.")
@@ -165,17 +149,9 @@ def _try_elsewhere(cases: list[Case], runtime: Runtime, here: bool) -> Iterator[
             for note in notes:
                 warn_once(note)
             yield from problems
-    finally:
-        process.kill()
-        process.join()
-        ours.close()
 
 
-def _serve(
-    pipe: Connection, cases: list[Case], runtime: Runtime, here: bool, sources: Sources
-) -> None:
-    exit_with_parent()
-    import_as_read(sources)
+def _serve(pipe: Connection, cases: list[Case], runtime: Runtime, here: bool) -> None:
     os.environ["PYTHONBREAKPOINT"] = "0"
     for stream in 1, 2:  # the real run prints the same
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
