@@ -1,10 +1,10 @@
 """Change what a plan measures, such as by adding the audit to it."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 
-from robustgap.config import Component, MeasureConfig, Plan, Task
+from robustgap.config import Component, MeasureConfig, Plan
 from robustgap.config.measure_config import AUDIT_COLUMNS, AUDIT_MEASURE, CURVE_MEASURE
 from robustgap.config.parsing import built_in_measures
 from robustgap.config.schema import Settings
@@ -13,17 +13,12 @@ from robustgap.errors import Refusal
 TARGET_KEYS = "target", "second_target", "control"  # these may name a column of the audit
 
 
-def with_measuring(
-    tasks: Sequence[Task], change: Callable[[MeasureConfig], MeasureConfig]
-) -> list[Task]:
+def with_measuring(plan: Plan, change: Callable[[MeasureConfig], MeasureConfig]) -> Plan:
     """Tasks that share their measures go on sharing them, which keeps the stored plan small."""
-    shared = {id(task.measuring): task.measuring for task in tasks}
+    shared = {id(task.measuring): task.measuring for task in plan.tasks}
     updated = {key: change(measuring) for key, measuring in shared.items()}
-    return [replace(task, measuring=updated[id(task.measuring)]) for task in tasks]
-
-
-def with_tasks(plan: Plan, tasks: list[Task]) -> Plan:
-    """The id of a task for a file depends on its measures."""
+    tasks = [replace(task, measuring=updated[id(task.measuring)]) for task in plan.tasks]
+    # The id of a task for a file depends on its measures.
     ids = {old.id: new.id for old, new in zip(plan.tasks, tasks, strict=True)}
     cells = tuple(replace(cell, run_id=ids[cell.run_id]) for cell in plan.cells)
     return replace(plan, tasks=tuple({task.id: task for task in tasks}.values()), cells=cells)
@@ -50,4 +45,4 @@ def with_audit(plan: Plan, settings: dict[str, object], has_curves: bool) -> Pla
         kept = {name: one for name, one in measuring.measures.items() if name != CURVE_MEASURE}
         return replace(measuring, measures=kept | added)
 
-    return with_tasks(plan, with_measuring(plan.tasks, extended))
+    return with_measuring(plan, extended)

@@ -13,7 +13,7 @@ from robustgap.config.schema import Flag, PositiveInt, parse
 from robustgap.errors import Refusal
 from robustgap.formatting import plural
 from robustgap.planning import grid, preflight
-from robustgap.planning.added_measures import with_audit, with_measuring, with_tasks
+from robustgap.planning.added_measures import with_audit, with_measuring
 from robustgap.planning.launch import Problems
 from robustgap.planning.outdated import settle_outdated
 from robustgap.planning.stored_plan import chosen_task, given_source, study_to_run
@@ -53,7 +53,7 @@ def plan_audit(config: Config, runtime: Runtime, for_jobs: bool) -> tuple[Plan, 
     plan = _with_claims(plan, config, len(problems))
     has_claims = any(cell.levels.get(CLAIMED) for cell in plan.cells)
     plan = with_audit(plan, settings, has_claims or len(plan.cells) <= SIDE_BY_SIDE)
-    plan = with_tasks(plan, with_measuring(plan.tasks, _only_audit))
+    plan = with_measuring(plan, _only_audit)
     if not plan.external:
         if runtime.outdated == "retrain":
             raise Refusal("An audit does not train. Give outdated=retrain to `robustgap train`.")
@@ -61,11 +61,8 @@ def plan_audit(config: Config, runtime: Runtime, for_jobs: bool) -> tuple[Plan, 
             settle_outdated(plan.tasks, runtime)
         statuses = [undamaged_status(Run.of(runtime.out, task), task) for task in plan.tasks]
         _require_trained(statuses, runtime.out)
-    preflight.check(
-        with_work_left(plan.tasks, run_statuses(plan.tasks, runtime.out, NO_JOBS)),
-        runtime,
-        trains=False,
-    )
+    pending = with_work_left(plan.tasks, run_statuses(plan.tasks, runtime.out, NO_JOBS))
+    preflight.check(pending, runtime, trains=False)
     return plan, problems
 
 

@@ -6,7 +6,7 @@ cells are merged from those.
 
 import itertools
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -30,16 +30,9 @@ from robustgap.planning.induced_plan import add_induced_runs
 # A run's labels leave these groups out while they are at their defaults.
 OPTIONAL = {"schedule": "step", "averaging": "none", "regularizer": "none"}
 TRAJECTORY_KEYS = "trajectories", "trajectory_measures"
-PLAN_KEYS = (
-    *RECIPE_KEYS,
-    "grid",
-    "measures",
-    "probe",
-    "attack_check",
-    "induced",
-    "budget",
-    *TRAJECTORY_KEYS,
-)
+RUN_KEYS = *RECIPE_KEYS, "grid", "induced", "budget"  # these decide which runs a study has
+MEASURE_KEYS = "measures", "probe", "attack_check", *TRAJECTORY_KEYS
+PLAN_KEYS = *RUN_KEYS, *MEASURE_KEYS
 
 
 def single_task(config: Config) -> Task:
@@ -172,7 +165,7 @@ def _check_used(config: Config, recipes: list[Recipe]) -> None:
         )
 
 
-def check_trajectories(config: Config, tasks: list[Task]) -> None:
+def check_trajectories(config: Config, tasks: Sequence[Task]) -> None:
     measuring = tasks[0].measuring
     given = config.settings["trajectory_measures"] if config.given("trajectory_measures") else None
     if measuring.trajectory is None:

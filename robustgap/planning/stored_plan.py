@@ -19,7 +19,6 @@ from robustgap.planning.budget import plan_study
 from robustgap.store.run import Run
 from robustgap.store.studies import load_plan
 
-MEASURE_KEYS = ("measures", "probe", "attack_check", *grid.TRAJECTORY_KEYS)
 PATHS = ("dataset.path", "extra_data.path")
 # These say where things are, or which checkpoint is meant. They do not change a stored recipe.
 ALLOWED_WITH_RUN = ("early_stop", "dataset.path", "model", "model._target_")
@@ -78,7 +77,7 @@ def study_to_run(config: Config, out: Path, prefer_stored: bool = False) -> Plan
     """A name alone, without study= or a grid, means the stored study if there is one."""
     name = grid.study_name(config)
     is_described = config.choices["study"] or config.overrides_of(["grid"])
-    if prefer_stored and not config.overrides_of(set(grid.PLAN_KEYS).difference(MEASURE_KEYS)):
+    if prefer_stored and not config.overrides_of(grid.RUN_KEYS):
         is_described = False
     stored = None if is_described else load_plan(out, name)
     if stored and (stored.external or stored.only_audits):
@@ -97,7 +96,7 @@ def study_to_run(config: Config, out: Path, prefer_stored: bool = False) -> Plan
 
 def changes_to_runs(plan: Plan, config: Config) -> list[Override]:
     """The overrides that would change which runs the study has. Naming its plug-ins does not."""
-    overrides = config.overrides_of(set(grid.PLAN_KEYS).difference(MEASURE_KEYS))
+    overrides = config.overrides_of(grid.RUN_KEYS)
     stored = (part for task in plan.tasks for part in task.components)
     return [one for one in changes_to_recipes(overrides, stored) if one.key not in PATHS]
 
@@ -111,18 +110,19 @@ def changes_to_recipes(overrides: list[Override], stored: Iterable[Component]) -
 
 
 def updated_plan(plan: Plan, config: Config) -> Plan:
-    tasks = [replace(task, recipe=_with_paths(task.recipe, config)) for task in plan.tasks]
-    if changes := config.overrides_of(MEASURE_KEYS):
+    tasks = tuple(replace(task, recipe=_with_paths(task.recipe, config)) for task in plan.tasks)
+    updated = replace(plan, tasks=tasks)
+    if changes := config.overrides_of(grid.MEASURE_KEYS):
         if plan.induced:
             raise Refusal(f"For a study of induced distributions, {changes[0]} needs study= too.")
-        tasks = with_measuring(tasks, lambda stored: _measuring(stored, config))
-        grid.check_trajectories(config, tasks)
-        if plan.command and tuple(tasks) != plan.tasks:
-            plan = replace(plan, command=f"{plan.command} && {grid.study_command(config)}")
-    tasks = with_measuring(tasks, _with_check)
-    check_trusted((part for task in tasks for part in task.components), config)
+        updated = with_measuring(updated, lambda stored: _measuring(stored, config))
+        grid.check_trajectories(config, updated.tasks)
+        if plan.command and updated != plan:
+            updated = replace(updated, command=f"{plan.command} && {grid.study_command(config)}")
+    updated = with_measuring(updated, _with_check)
+    check_trusted((part for task in updated.tasks for part in task.components), config)
     same_attack = not config.overrides_of(["probe"])
-    return replace(plan, tasks=tuple(tasks), paper_grid=plan.paper_grid and same_attack)
+    return replace(updated, paper_grid=plan.paper_grid and same_attack)
 
 
 def _with_check(stored: MeasureConfig) -> MeasureConfig:
