@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from robustgap.config import Task, epoch_checkpoint
+from robustgap.config import Recipe, Task, epoch_checkpoint
 from robustgap.config.recipe import Induced
 from robustgap.errors import LaterVersion, Refusal
 from robustgap.formatting import join_words, plural
@@ -29,13 +29,21 @@ CANCELLED = r"CANCELLED AT \S+ (\*\*\*|DUE to SIGNAL Terminated)"  # the latter 
 
 def run_status(run: Run, task: Task | None, queue: Queue = NO_JOBS) -> RunStatus:
     """`task` is None if no study lists the run. It is then unknown which measures the run needs."""
-    status = _progress(run, task, queue)
+    status = RunStatus(run.id, task.labels if task else {}, "todo")
     try:
-        edits = "" if status.is_unreadable else run.edits()
-        if not edits or not (run.has_progress or status.state == "running"):
+        if task and task.external:
+            status = _external(status, run, task, queue)
+        else:
+            recipe, labels = run.recipe() if run.record() else (None, {})
+            if task:
+                recipe, labels = task.recipe, task.labels
+            status = replace(status, labels=labels, epochs=recipe.epochs if recipe else None)
+            status = _progress(status, run, recipe, task, queue)
+        if not (edits := run.edits()) or not (run.has_progress or status.state == "running"):
             return status
     except (Refusal, OSError) as error:
-        return _unreadable(status, error)
+        state = "newer" if isinstance(error, LaterVersion) else "damaged"
+        return RunStatus(status.id, status.labels, state, epochs=status.epochs, cause=str(error))
     if status.state in ("running", "queued"):  # it goes on with the code that it began with
         return replace(status, edits=edits)
     return replace(status, state="outdated", edits=edits, cause=outdated_cause(edits))
@@ -65,39 +73,26 @@ def stale_lines(edits: Iterable[str]) -> list[str]:
     ]
 
 
-def _progress(run: Run, task: Task | None, queue: Queue) -> RunStatus:
-    status = RunStatus(run.id, task.labels if task else {}, "todo")
-    try:
-        if task and task.external:
-            return _external(status, run, task, queue)
-        recipe, labels = run.recipe() if run.record() else (None, {})
-        if task:
-            recipe, labels = task.recipe, task.labels
-        status = replace(status, labels=labels, epochs=recipe.epochs if recipe else None)
-        result = run.result()
-        history = run.checked_history(result)
-        if result or history:
-            run.started()  # refuses a run that has lost its run.json
-        if result is None or recipe is None:
-            status = replace(status, stage="train", epoch=len(history))
-        else:
-            status = replace(status, epoch=result.epochs, flags=result.flags)
-            if result.status == "diverged":
-                return replace(status, state="diverged", cause=result.divergence)
-            stored = run.stored_weights()
-            pruned = tuple(name for name in ("init", *checkpoints_of(recipe)) if name not in stored)
-            status = _trained(replace(status, pruned=pruned), run, task, queue)
-        if status.stage and task and (cause := _lost_source(run, task.recipe.induced)):
-            unmeasured = sum(_count_unmeasured(run, task).values())
-            return replace(status, state="pruned", stage=None, unmeasured=unmeasured, cause=cause)
-        return _unfinished(status, run, queue) if status.stage else status
-    except (Refusal, OSError) as error:
-        return _unreadable(status, error)
-
-
-def _unreadable(status: RunStatus, error: Exception) -> RunStatus:
-    state = "newer" if isinstance(error, LaterVersion) else "damaged"
-    return RunStatus(status.id, status.labels, state, epochs=status.epochs, cause=str(error))
+def _progress(
+    status: RunStatus, run: Run, recipe: Recipe | None, task: Task | None, queue: Queue
+) -> RunStatus:
+    result = run.result()
+    history = run.checked_history(result)
+    if result or history:
+        run.started()  # refuses a run that has lost its run.json
+    if result is None or recipe is None:
+        status = replace(status, stage="train", epoch=len(history))
+    else:
+        status = replace(status, epoch=result.epochs, flags=result.flags)
+        if result.status == "diverged":
+            return replace(status, state="diverged", cause=result.divergence)
+        stored = run.stored_weights()
+        pruned = tuple(name for name in ("init", *checkpoints_of(recipe)) if name not in stored)
+        status = _trained(replace(status, pruned=pruned), run, task, queue)
+    if status.stage and task and (cause := _lost_source(run, task.recipe.induced)):
+        unmeasured = sum(_count_unmeasured(run, task).values())
+        return replace(status, state="pruned", stage=None, unmeasured=unmeasured, cause=cause)
+    return _unfinished(status, run, queue) if status.stage else status
 
 
 def _external(status: RunStatus, run: Run, task: Task, queue: Queue) -> RunStatus:

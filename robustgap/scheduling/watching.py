@@ -3,8 +3,8 @@
 import select
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import NamedTuple
 
 from rich.console import Console
@@ -25,10 +25,16 @@ class View(NamedTuple):
 def watch(look: Callable[[], View]) -> None:
     """Look again and again, until the work has ended or stopped."""
     active = began = time.monotonic()
-    with _display() as show:
+    terminal, shown = Console(), None
+    in_place = sys.stdout.isatty() and terminal.is_interactive
+    with Live(console=terminal, auto_refresh=False) if in_place else nullcontext() as live:
         while True:
             view = look()
-            show(view.text)
+            if live:
+                live.update(Text(view.text), refresh=True)
+            elif view.text != shown:
+                print(view.text, flush=True)
+            shown = view.text
             now = time.monotonic()
             active = now if view.is_active else active
             if not view.is_active and (view.is_finished or now - active > PATIENCE):
@@ -36,23 +42,6 @@ def watch(look: Callable[[], View]) -> None:
             # A large study takes long to read, and others use the same disk.
             _sleep(max(SLURM_PAUSE if view.asks_slurm else PAUSE, min(now - began, 60)))
             began = time.monotonic()
-
-
-@contextmanager
-def _display() -> Iterator[Callable[[str], None]]:
-    terminal = Console()
-    if sys.stdout.isatty() and terminal.is_interactive:
-        with Live(console=terminal, auto_refresh=False) as live:
-            yield lambda text: live.update(Text(text), refresh=True)
-        return
-    last = None
-
-    def show(text: str) -> None:
-        nonlocal last
-        if text != last:
-            print(last := text, flush=True)
-
-    yield show
 
 
 def _sleep(seconds: float) -> None:

@@ -1,8 +1,9 @@
 """The real training step, with the rules of a method, a regulariser and an augmentation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import count
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -55,10 +56,8 @@ class WatchedStep:
         self.step = Step(self.model, recipe, precision, example, examples)
         self.steps, self.passes = 0, list[Pass]()
         self.running = recipe.model.target  # the plug-in whose code is being run
-        self.leak = (
-            "",
-            list[Pass](),
-        )  # the plug-in that put gradients on the weights, and its passes
+        # The plug-in that put gradients on the weights, and its passes.
+        self.leak = "", list[Pass]()
         self.trace: list[tuple[str, Tensor]] = []  # what each plug-in computed in the last step
         # The layers that train in another way than they are evaluated.
         kinds = "BatchNorm", "Dropout"
@@ -162,12 +161,11 @@ class WatchedStep:
             )
         if part is self.step.state.method and self.recipe.regularizer and not x.equal(images):
             self.notes.append(f"{part.target} changes x in place, and the regulariser gets that x.")
-        calls: list[None] = []
-        return partial(self._loss, part, loss, calls) if callable(loss) else loss
+        return partial(self._loss, part, loss, count()) if callable(loss) else loss
 
-    def _loss(self, part: BatchFunction, loss: Any, calls: list[None]) -> Any:
-        is_repeated, before = bool(calls), cpu_copy(pack(part.state)) if calls else {}
-        calls.append(None)
+    def _loss(self, part: BatchFunction, loss: Any, calls: Iterator[int]) -> Any:
+        is_repeated = next(calls) > 0
+        before = cpu_copy(pack(part.state)) if is_repeated else {}
         value, passes = self._run(part, loss)
         if is_repeated:
             again = "Your optimizer calls the loss function several times in a step"
