@@ -253,7 +253,7 @@ def _speeds(finished: Sequence[Recipe], runtime: Runtime) -> dict[str, float]:
     spent, work = defaultdict[str, float](float), defaultdict[str, float](float)
     for recipe in finished:
         result, size = Run.at(runtime.out, recipe.id).result(), flops.model_size(recipe)
-        for key, unit in (model_key(recipe), 1), ("flop", size.flop if size else 0):
+        for key, unit in (model_key(recipe), 1), ("flop", size.flop):
             if result and unit:
                 spent[key] += result.seconds
                 work[key] += unit * _all_passes(recipe, runtime)
@@ -267,7 +267,7 @@ def _guess(
     size, slowdown = flops.model_size(recipe), _slowdown({}, place)  # finished runs had it too
     if model_key(recipe) in speeds:
         per_pass, basis = speeds[model_key(recipe)] / slowdown, "same model"
-    elif size is None:
+    elif size is flops.UNKNOWN:
         per_pass, basis = 0, "unknown"
     elif "flop" in speeds:
         per_pass, basis = size.flop * speeds["flop"] / slowdown, "other models"

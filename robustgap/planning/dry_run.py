@@ -103,8 +103,8 @@ def dry_run(
         "hours_by_level": _by_level(plan, pending, estimate),
         "calibrated": all(run.is_calibrated for run in estimate.runs.values()),
         "basis": dict(Counter(run.basis for run in estimate.runs.values())),
-        "disk_gb": sum(size or 0 for size in disk.values()) / 1e9,
-        "disk_left_gb": sum(disk[run_id] or 0 for run_id in untrained) / 1e9,
+        "disk_gb": sum(disk.values()) / 1e9,
+        "disk_left_gb": sum(disk[run_id] for run_id in untrained) / 1e9,
         "disk_is_short": shortage is not None,
         "resume_writes_gb": sum(_writes(t, untrained, estimate, runtime) for t in pending) / 1e9,
         "memory_gb": _memory(pending, estimate),
@@ -118,13 +118,13 @@ def dry_run(
         *console.edited_measure_lines(statuses),
         f"Left: {plural(len(untrained), 'training')}, "
         f"and the measures of {plural(unmeasured, 'model')}.",
-        *(() if plan.only_audits else _disk_lines(record, list(disk.values()).count(None))),
+        *(() if plan.only_audits else _disk_lines(record, list(disk.values()).count(0))),
         *filter(None, [shortage]),
     ]
     if pending:
         recipes = [task.recipe for task in pending if task.id in untrained]
         shares = [(recipe, 1 - untrained[recipe.id] / recipe.epochs) for recipe in recipes]
-        flop = sum((flops.training_flop(recipe) or 0) * share for recipe, share in shares)
+        flop = sum(flops.training_flop(recipe) * share for recipe, share in shares)
         lines += [*_compute_lines(record, flop), *_memory_lines(record, site)]
     lines += [*(missing or ["No data is missing."]), *scripts]
     return record, [*lines, "This was a dry run: nothing was written."]
@@ -135,7 +135,7 @@ def _writes(task: Task, done: dict[str, int], estimate: cost.StudyCost, runtime:
     recipe, price = task.recipe, estimate.runs[task.id]
     epochs = range(done.get(task.id, recipe.epochs) + 1, recipe.epochs + 1)
     left = price.sharing * (price.stages["training"] + price.stages["validation"])
-    size, saves, unsaved = flops.state_bytes(recipe) or 0, 0.0, 0.0
+    size, saves, unsaved = flops.state_bytes(recipe), 0.0, 0.0
     each = left / max(1, len(epochs))
     for epoch in epochs:
         by_clock, unsaved = divmod(unsaved + each, runtime.checkpoint_seconds)

@@ -44,15 +44,16 @@ SIZES: dict[tuple[str, int | None, int | None, tuple[int, ...]], ModelSize] = {
     ("tiny_resnet", 4, 16, (3, 32, 32)): ModelSize(6.27e6, 1.57e5),
     ("tiny_preact", 4, 16, (3, 32, 32)): ModelSize(6.27e6, 1.57e5),
 }
-_counted: dict[str, ModelSize | None] = {}
+UNKNOWN = ModelSize(0, 0)  # so that such a model adds nothing to a total
+_counted: dict[str, ModelSize] = {}
 # By method: the forward passes in its loss, and the extra forward passes in its attack.
 FORWARDS = {"trades": (2, 1), "mart": (2, 0)}
 
 
-def model_size(recipe: Recipe) -> ModelSize | None:
-    """None for a model that is not in the table, unless `count_model_size` has counted it."""
+def model_size(recipe: Recipe) -> ModelSize:
+    """UNKNOWN for a model that is not in the table, unless `count_model_size` has counted it."""
     listed = listed_size(recipe.model, dataset_sizes(recipe.dataset).shape)
-    return listed or _counted.get(_kind(recipe))
+    return listed or _counted.get(_kind(recipe), UNKNOWN)
 
 
 def listed_size(model: Component, shape: tuple[int, ...]) -> ModelSize | None:
@@ -62,7 +63,7 @@ def listed_size(model: Component, shape: tuple[int, ...]) -> ModelSize | None:
 
 def count_model_size(recipe: Recipe) -> None:
     """Count the size of a model that is not in the table. This imports torch and the model."""
-    if model_size(recipe) or _kind(recipe) in _counted:
+    if model_size(recipe) is not UNKNOWN or _kind(recipe) in _counted:
         return
     import torch
     from torch.utils.flop_counter import FlopCounterMode
@@ -76,7 +77,7 @@ def count_model_size(recipe: Recipe) -> None:
             net(torch.zeros(2, *sizes.shape))
         size = ModelSize(counter.get_total_flops() / 2, sum(p.numel() for p in net.parameters()))
     except Exception:  # a user's model may need a GPU, or a file that only the nodes have
-        size = None
+        size = UNKNOWN
     _counted[_kind(recipe)] = size
 
 
@@ -161,30 +162,28 @@ def _autoattack_passes(classes: int, robust: float) -> float:
     return 2 * APGD_STEPS + robust * (min(9, classes - 1) * 5 * APGD_STEPS + SQUARE_QUERIES)
 
 
-def training_flop(recipe: Recipe) -> float | None:
+def training_flop(recipe: Recipe) -> float:
     """The FLOP of all training steps. Extra data replaces other images, so it adds nothing."""
-    model, images = model_size(recipe), dataset_sizes(recipe.dataset).train * recipe.epochs
-    return model.flop * passes(recipe) * images if model else None
+    images = dataset_sizes(recipe.dataset).train * recipe.epochs
+    return model_size(recipe).flop * passes(recipe) * images
 
 
-def disk_bytes(recipe: Recipe) -> float | None:
+def disk_bytes(recipe: Recipe) -> float:
     """The size of the stored weights: init, best, last and the kept epochs."""
-    model = model_size(recipe)
-    return 4 * model.parameters * (3 + len(recipe.keep_epochs or ())) if model else None
+    return 4 * model_size(recipe).parameters * (3 + len(recipe.keep_epochs or ()))
 
 
-def state_bytes(recipe: Recipe) -> float | None:
+def state_bytes(recipe: Recipe) -> float:
     """The size of the checkpoint that a run resumes from: the weights and the optimizer state."""
-    model, copies = model_size(recipe), 2 if recipe.optimizer.algorithm == "sgd" else 3
-    copies += bool(recipe.averaging)
-    return 4 * model.parameters * copies if model else None
+    copies = (2 if recipe.optimizer.algorithm == "sgd" else 3) + bool(recipe.averaging)
+    return 4 * model_size(recipe).parameters * copies
 
 
-def host_bytes(recipe: Recipe, eval_batch_size: int, on_cpu: bool) -> float | None:
+def host_bytes(recipe: Recipe, eval_batch_size: int, on_cpu: bool) -> float:
     """A run's host memory: torch, checkpoints waiting to be written and, on a CPU, activations."""
     model, state = model_size(recipe), state_bytes(recipe)
-    if model is None or state is None:
-        return None
+    if model is UNKNOWN:
+        return 0
     if not on_cpu:
         return CUDA_PROCESS_BYTES + 5 * state
     images = max(recipe.batch_size, eval_batch_size)
@@ -194,8 +193,8 @@ def host_bytes(recipe: Recipe, eval_batch_size: int, on_cpu: bool) -> float | No
 def core_seconds(recipe: Recipe) -> float:
     """The time of the entire training on one CPU core."""
     steps = math.ceil(dataset_sizes(recipe.dataset).train / recipe.batch_size) * recipe.epochs
-    flop = training_flop(recipe) or 0
-    return flop / CORE_FLOP_PER_SECOND + passes(recipe) * steps * CORE_SECONDS_PER_PASS
+    computing = training_flop(recipe) / CORE_FLOP_PER_SECOND
+    return computing + passes(recipe) * steps * CORE_SECONDS_PER_PASS
 
 
 def _kind(recipe: Recipe) -> str:

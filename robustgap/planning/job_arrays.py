@@ -105,7 +105,7 @@ def _measuring(tasks: list[Task], queue: Queue, site: Slurm, min_size: int) -> A
 def _kind(task: Task, site: Slurm, min_size: int) -> tuple[Request, Request, int]:
     """What the task's training job and measure job request, and how many runs each one takes."""
     train, measure = (site.request(one, task.labels.get("model")) for one in ("train", "measure"))
-    is_tiny = 0 < (flops.training_flop(task.recipe) or 0) < TINY_FLOP
+    is_tiny = 0 < flops.training_flop(task.recipe) < TINY_FLOP
     wanted = site.runs_per_job or (TINY_RUNS_PER_JOB if is_tiny else 1)
     return train, measure, max(wanted, min_size, train.runs_per_gpu)
 

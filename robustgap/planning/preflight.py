@@ -77,7 +77,7 @@ def disk_shortage(tasks: Sequence[Task], statuses: Sequence[RunStatus], out: Pat
         if model.is_own_architecture and 40 * rough_weights(model) * files * len(left) > free:
             flops.count_model_size(recipe)
         written = len(Run.at(out, recipe.id).stored_weights())
-        needed += (flops.disk_bytes(recipe) or 0) * max(0, 1 - written / files)
+        needed += flops.disk_bytes(recipe) * max(0, 1 - written / files)
     if needed <= free:
         return None
     return (

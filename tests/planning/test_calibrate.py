@@ -179,6 +179,7 @@ def test_the_papers_script_calibrates_a_study_whose_dry_run_then_lists_what_is_l
         "dataset.test_size=32",
         "bootstrap=0",
         "cluster=local",
+        "device=cpu",
         f"out={out}",
     )
 
@@ -233,7 +234,7 @@ def test_a_model_that_cannot_be_timed_is_named(tmp_path):
     ],
 )
 def test_refusals(tmp_path, verb, setting, message):
-    assert message in refused(verb, "study=demo", setting, cwd=tmp_path)
+    assert message in refused(verb, *NARROW, setting, cwd=tmp_path)
 
 
 @pytest.mark.slow
@@ -246,7 +247,7 @@ def test_cifar_small_is_the_whole_factorial_and_is_priced_on_a_file_too(tmp_path
         assert dataset_sizes(plan.tasks[0].recipe.dataset) == Sizes(
             1024, 128, tested, (3, 32, 32), 10
         )
-        assert all(flops.model_size(task.recipe) for task in plan.tasks)
+        assert all(flops.model_size(task.recipe).flop for task in plan.tasks)
 
 
 def test_a_limit_on_the_data_enters_the_estimate(tmp_path):

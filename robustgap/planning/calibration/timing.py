@@ -191,12 +191,12 @@ class _Timer:
         flops.count_model_size(largest)
         unit = 1 if sys.platform == "darwin" else 1024
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-        host = peak + 2 * (flops.state_bytes(largest) or 0)  # checkpoints that wait for a slow disk
+        host = peak + 2 * flops.state_bytes(largest)  # checkpoints that wait for a slow disk
         if self.device.type == "cuda":
             earlier = self.timing.memory.get("device", 0)
             return {"host": host, "device": max(earlier, workload.device_bytes(self.device))}
         if str(largest.batch_size) not in self.timing.modes["eager"].steps:
-            host = max(host, flops.host_bytes(largest, self.runtime.eval_batch_size, True) or 0)
+            host = max(host, flops.host_bytes(largest, self.runtime.eval_batch_size, True))
         return {"host": host}
 
 
