@@ -74,7 +74,8 @@ def test_trajectories_change_no_run_id_and_no_row():
 
 
 def test_a_trajectory_needs_kept_epochs(tmp_path):
-    assert "Add keep_epochs=" in refused("study", "study=demo", "trajectories=true", cwd=tmp_path)
+    study = "name=a", "dataset=digits", "grid.seed=[0]", "trajectories=true"
+    assert "Add keep_epochs=" in refused("study", *study, cwd=tmp_path)
 
 
 def test_a_studys_trajectories_can_be_turned_off_together_with_their_measures():

@@ -17,6 +17,9 @@ from robustgap.planning.job_arrays import plan_arrays
 from robustgap.scheduling.run_status import NO_JOBS, run_statuses
 from robustgap.scheduling.slurm.job_queue import Queue
 
+# 28 trainings. Each further option of a group would be composed, which is slow.
+STUDY = "study=demo", "method=at", "optimizer=sgd", "aug=none", f"grid.seed={list(range(14))}"
+
 
 def planned(*args):
     return plan_study(composed(*args, verb="study"))
@@ -48,25 +51,25 @@ def test_a_balanced_part_gives_the_taus_of_the_whole_grid():
 
 
 def test_a_budget_keeps_a_prefix_and_changes_no_id():
-    whole, part = planned("study=demo"), planned("study=demo", "budget.runs=7")
-    assert part.order == whole.order[:7] != planned("study=demo", "budget.seed=1").order[:7]
+    whole, part = planned(*STUDY), planned(*STUDY, "budget.runs=7")
+    assert part.order == whole.order[:7] != planned(*STUDY, "budget.seed=1").order[:7]
     assert {task.id for task in part.tasks} == {cell.run_id for cell in part.cells} == {*part.order}
     assert (len(part.cells), part.grid_size) == (14, 28)
-    assert planned("study=demo", "budget.runs=99") == whole
+    assert planned(*STUDY, "budget.runs=99") == whole
 
 
 def test_hours_keep_as_many_runs_as_their_prices_allow(monkeypatch):
     with pytest.raises(Refusal, match="robustgap calibrate"):
-        planned("study=demo", "budget.hours=1")
+        planned(*STUDY, "early_stop=on", "budget.hours=1")
     price = cost.RunCost({"training": 500, "measures": 300}, "calibrated on a test", {}, 1)
 
     def estimate(plan, *_):
         return cost.StudyCost({task.id: price for task in plan.tasks}, {"report": 500})
 
     monkeypatch.setattr(cost, "estimate", estimate)
-    assert len(planned("study=demo", "budget.hours=1").tasks) == 3
+    assert len(planned(*STUDY, "early_stop=on", "budget.hours=1").tasks) == 3
     with pytest.raises(Refusal, match="less than the first training"):
-        planned("study=demo", "budget.hours=0.3")
+        planned(*STUDY, "early_stop=on", "budget.hours=0.3")
 
 
 @pytest.mark.parametrize("key", ["target", "second_target", "control"])
@@ -77,8 +80,8 @@ def test_hours_pay_for_the_audit_that_the_analysis_needs(monkeypatch, key):
         return cost.StudyCost({task.id: price for task in plan.tasks}, {})
 
     monkeypatch.setattr(cost, "estimate", estimate)
-    assert len(planned("study=demo", "budget.hours=1").tasks) == 7
-    assert len(planned("study=demo", "budget.hours=1", f"{key}=gap_audit").tasks) == 2
+    assert len(planned(*STUDY, "early_stop=on", "budget.hours=1").tasks) == 7
+    assert len(planned(*STUDY, "early_stop=on", "budget.hours=1", f"{key}=gap_audit").tasks) == 2
 
 
 @pytest.mark.parametrize("models", [{}, {"tiny_resnet": {"mem": "9G"}}])
@@ -109,7 +112,7 @@ def test_children_start_after_their_parents():
 
 @pytest.mark.slow
 def test_a_raised_budget_keeps_its_runs_and_the_report_names_the_part(tmp_path):
-    args = "study=demo", "epochs=1", "measures=errors", "cluster.workers=1"
+    args = *STUDY, "epochs=1", "measures=errors", "cluster.workers=1"
     said = run("study", *args, "budget.runs=2", cwd=tmp_path)
     assert "first 2 of the grid's 28" in said and "incomplete" not in said
     assert "2 done" in run("status", "study=demo", cwd=tmp_path)

@@ -30,8 +30,9 @@ def test_a_nested_factor_applies_to_the_runs_that_have_it():
 
 
 def test_a_nested_factor_adds_to_a_ready_study():
-    plan = planned("study=demo", "grid.optimizer.weight_decay=[0,5e-4]")
-    assert len(plan.tasks) == 2 * len(planned("study=demo").tasks)
+    study = "study=demo", "method=at", "aug=none", "early_stop=on"
+    plan = planned(*study, "grid.optimizer.weight_decay=[0,5e-4]")
+    assert len(plan.tasks) == 2 * len(planned(*study).tasks) == 8
     assert {task.recipe.optimizer.weight_decay for task in plan.tasks} == {0, 5e-4}
 
 

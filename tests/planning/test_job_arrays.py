@@ -160,5 +160,6 @@ def test_the_papers_dry_run_needs_no_data_cluster_or_torch_and_writes_nothing(tm
 def test_a_time_without_quotes_in_a_site_file_means_what_it_does_to_slurm(tmp_path, text, minutes):
     (tmp_path / "cluster").mkdir()
     (tmp_path / "cluster/site.yaml").write_text(f"defaults: [slurm]\ntime: {text}\n")
-    said = run("study", "-cd", ".", "study=demo", "cluster=site", "dry_run=true", cwd=tmp_path)
+    study = "name=a", "dataset=digits", "grid.seed=[0]"
+    said = run("study", "-cd", ".", *study, "cluster=site", "dry_run=true", cwd=tmp_path)
     assert f"#SBATCH --time={minutes}\n" in said
