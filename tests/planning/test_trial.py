@@ -11,7 +11,7 @@ from training.interrupting import PLUGINS, RECIPES, Killed, stop_after, weights
 from robustgap.config import Component
 from robustgap.errors import Refusal
 from robustgap.planning.trial import trial_process
-from robustgap.planning.trial.attempts import try_plugins
+from robustgap.planning.trial.attempts import _narrow, try_plugins
 from robustgap.planning.trial.trial_process import choose_cases
 from robustgap.scheduling.stages import train_task
 from robustgap.store.run import Run, RunStatus
@@ -118,8 +118,8 @@ def test_what_may_be_meant_draws_a_warning(tmp_path, plugin, note):
         ("method precomputed", ""),
         ("method forwards label_smoothing=0.1", ""),
         ("method hardest_twenty", ""),
-        ("method needs_real_width", "model=resnet18 batch_size=2"),
-        ("method needs_both_sizes", "model=resnet18 batch_size=10"),
+        ("method needs_real_width", "model.width=128 batch_size=2"),
+        ("method needs_both_sizes", "model.width=128 batch_size=10"),
         ("method clears_in_loss", ""),
         ("regularizer weighted_decay", "optimizer=awp"),
         ("method trains_only_in_loss", ""),
@@ -148,6 +148,10 @@ def test_correct_plugins_pass_in_silence(tmp_path, plugin, args):
 )
 def test_the_examples_pass_in_silence(tmp_path, args):
     assert tried(*tiny(tmp_path, *args)[:2]) == ([], [])
+
+
+def test_a_wide_model_is_first_tried_at_an_eighth_of_its_width(tmp_path):
+    assert _narrow(tiny(tmp_path, "model.width=128")[0].recipe.model).params["width"] == 16
 
 
 def test_a_loss_that_is_called_twice_has_more_rules(tmp_path):

@@ -178,7 +178,7 @@ def hardest_twenty(model, x, y, attacker):
 
 
 def needs_real_width(model, x, y, attacker):
-    assert model.net.model.linear.in_features == 512
+    assert len(next(model.parameters())) == 128
     return ce(model, x, y)
 
 
