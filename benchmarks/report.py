@@ -5,6 +5,7 @@
     python benchmarks/report.py 13440 --open  # also the page's size, and its time to open
     python benchmarks/report.py 672 --log --open  # a log of that many runs, with 200 epochs each
     python benchmarks/report.py 56 --full-font  # without the small font of report/fonts.py
+    python benchmarks/report.py 56 --one-process  # without the fork of report/background.py
     python benchmarks/report.py 48 --keep outputs/synthetic
     python benchmarks/report.py --coverage  # instead: how often intervals contain the true tau
 
@@ -31,7 +32,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from robustgap.analysis import AnalysisSettings, psi, total_tau, write_report
 from robustgap.formatting import format_bytes
-from robustgap.report import fonts
+from robustgap.report import background, fonts
 from robustgap.results.columns import FACTORS
 from robustgap.results.study_table import StudyInfo
 
@@ -116,6 +117,8 @@ def cpu_seconds() -> float:
 def measure(rows: int, folder: Path, options: argparse.Namespace) -> str:
     if options.full_font:
         fonts.families = lambda: [fonts.FULL]
+    if options.one_process:
+        background.CAN_FORK = False
     table, study = (synthetic_log(rows), None) if options.log else synthetic_study(rows)
     settings = AnalysisSettings(bootstrap=options.bootstrap)
     wall, cpu, own = time.perf_counter(), cpu_seconds(), time.process_time()
@@ -184,6 +187,7 @@ def main() -> None:
     parser.add_argument("--open", action="store_true")
     parser.add_argument("--bootstrap", type=int, default=1000)
     parser.add_argument("--full-font", action="store_true")
+    parser.add_argument("--one-process", action="store_true")
     parser.add_argument("--coverage", action="store_true")
     options = parser.parse_args()
     if options.coverage:

@@ -59,7 +59,7 @@ def _last_epochs(rows: ResultsTable) -> ResultsTable:
 
 def _write(findings: Findings, folder: Path, name: str, source: str | None = None) -> str:
     """Every report is written here. Return its summary as text for a terminal."""
-    with background.second_process(len(findings.epochs or findings.rows)) as start:
+    with background.second_process((findings.epochs or findings.rows).numbers.size) as start:
         if findings.induced:
             title = f"{name}: induced distributions on {findings.induced.study.dataset}"
             sections, opening = layout.build(layout.INDUCED, findings, start), list[str]()

@@ -18,7 +18,7 @@ from robustgap.report import fonts
 
 # A spawned process would run the caller's script again, and forking is safe only on Linux.
 CAN_FORK = sys.platform == "linux"
-MIN_ROWS = 20  # the statistics of a smaller table take about as long as the fork
+MIN_VALUES = 300  # with a smaller table, the fork costs about as much time as it saves
 
 Task = Callable[[], Any]
 Start = Callable[[Task], Task]  # starts a task, and gives a function that waits for its result
@@ -30,9 +30,9 @@ def later(task: Task) -> Task:
 
 
 @contextmanager
-def second_process(rows: int) -> Iterator[Start]:
+def second_process(values: int) -> Iterator[Start]:
     # A daemon may have no children.
-    if not CAN_FORK or rows < MIN_ROWS or multiprocessing.current_process().daemon:
+    if not CAN_FORK or values < MIN_VALUES or multiprocessing.current_process().daemon:
         yield later
         return
     fonts.families()  # before the fork, so that this process removes the font's file
