@@ -5,7 +5,7 @@ They follow Athalye et al. 2018, Carlini et al. 2019 and Pintor et al. 2022.
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from robustgap.attacks.gradient_ascent import Ball, cross_entropy, input_gradien
 from robustgap.attacks.gradient_attacks import QUICK, attack_classes
 from robustgap.attacks.random_search import square_search
 from robustgap.attacks.search import DRAWS, INSET, Guide, Loss, Search, cosine_steps, share_right
+from robustgap.store.audits import CheckOutcome
 
 FEW = 16  # images, for the checks that take many passes each
 QUERIES = 30
@@ -22,21 +23,13 @@ HEALTHY_DROP = 0.2
 FALSE_ALARMS = 1e-3  # how often a sample of such a model may lose enough images to be flagged
 
 
-@dataclass(frozen=True)
-class Check:
-    flag: str  # raised if the check fails
-    name: str  # what holds for a healthy model
-    failed: bool
-    finding: str  # a sentence, also if the check passed
-
-
 def check_masking(
     search: Search,
     start: Tensor,
     after: Tensor,
     surrogates: dict[str, Guide],
     thorough: bool = True,
-) -> list[Check]:
+) -> list[CheckOutcome]:
     """PGD has run from the offsets `start`, and ended with the logits `after`.
 
     Only if `thorough` does this run the slower checks, which are attacks of their own.
@@ -79,30 +72,30 @@ def _loss_gradient(search: Search, rows: Tensor, points: Tensor) -> Tensor:
     return torch.cat([input_gradient(search.victim.fast, x, cross_entropy(y)) for x, y in parts])
 
 
-def _randomness(search: Search) -> Check:
+def _randomness(search: Search) -> CheckOutcome:
     is_random = search.victim.draws > 1
     finding = "Repeated calls give the same output."
     if is_random:
         finding = f"The output is random, so each accuracy is a mean over {DRAWS} draws."
-    return Check("random_output", "The output is not random", is_random, finding)
+    return CheckOutcome("The output is not random", "random_output", is_random, finding)
 
 
-def _gradient_values(search: Search, points: Tensor) -> Iterator[Check]:
+def _gradient_values(search: Search, points: Tensor) -> Iterator[CheckOutcome]:
     total = len(points)
     gradient = _loss_gradient(search, search.all, points).flatten(1)
     broken = int((~gradient.isfinite()).any(1).sum())
-    yield Check(
-        "gradient_not_finite",
+    yield CheckOutcome(
         "The gradient is finite",
+        "gradient_not_finite",
         broken > 0,
         f"The gradient has NaN or infinite values on {broken} of {total} images.",
     )
     left = search.left()
     zero = int((gradient[left] == 0).all(1).sum())
     is_missing = _most(zero, len(left), 0.1) and _predicts_several_classes(search)
-    yield Check(
-        "zero_gradients",
+    yield CheckOutcome(
         "The gradient is not zero",
+        "zero_gradients",
         is_missing or not search.victim.differentiable,
         f"The gradient is exactly 0 on {zero} of the {len(left)} images that PGD left.",
     )
@@ -110,15 +103,15 @@ def _gradient_values(search: Search, points: Tensor) -> Iterator[Check]:
     inside = _loss_gradient(search, rows, points[rows].clamp(INSET, 1 - INSET))
     inside = inside.flatten(1).nan_to_num(0, 0, 0).abs()
     lost = float(((inside * (gradient[rows] == 0)).sum(1) / inside.sum(1)).nan_to_num(0).median())
-    yield Check(
-        "stuck_pixels",
+    yield CheckOutcome(
         "Pixels at 0 or 1 have a gradient",
+        "stuck_pixels",
         lost > 0.1,
         f"PGD loses {lost:.0%} of the gradient at pixels that are exactly 0 or 1.",
     )
 
 
-def _finite_differences(search: Search) -> Check:
+def _finite_differences(search: Search) -> CheckOutcome:
     """Along random directions, which also cover the pixels whose gradient is missing."""
     rows, errors = search.all[:FEW], []
     loss = _towards_runner_up(search)
@@ -136,9 +129,9 @@ def _finite_differences(search: Search) -> Check:
     # A model that rounds is off only for the short step, and a curved one a little for the long.
     long, short = errors
     is_off = long > 0.35 or min(long, short) > 0.15
-    return Check(
-        "wrong_gradient",
+    return CheckOutcome(
         "The gradient agrees with finite differences",
+        "wrong_gradient",
         is_off and search.victim.draws == 1 and len(search.left()) >= 3,
         f"The gradient's prediction of a small change is off by {long:.0%}.",
     )
@@ -159,17 +152,17 @@ def _mean_gradient(search: Search, rows: Tensor, points: Tensor, loss: Loss) -> 
     return torch.cat([search.gradient(*part, loss)[0] for part in parts]) / search.victim.draws
 
 
-def _above_clean(search: Search, right_under_pgd: Tensor) -> Check:
+def _above_clean(search: Search, right_under_pgd: Tensor) -> CheckOutcome:
     clean, robust = float(share_right(search.clean, search.y).sum()), float(right_under_pgd.sum())
-    return Check(
-        "above_clean",
+    return CheckOutcome(
         "PGD does not raise the accuracy",
+        "above_clean",
         robust >= clean + 2,
         f"Of {len(search.y)} images, {clean:.0f} are right when clean, and {robust:.0f} under PGD.",
     )
 
 
-def _progress(search: Search, rows: Tensor, after: Tensor) -> Iterator[Check]:
+def _progress(search: Search, rows: Tensor, after: Tensor) -> Iterator[CheckOutcome]:
     """Compare the loss on the images that PGD left: clean, after one step, and after all steps."""
     flat = worse = 0
     if len(rows):
@@ -184,15 +177,15 @@ def _progress(search: Search, rows: Tensor, after: Tensor) -> Iterator[Check]:
         rounding = _doubt(search, rows)
         flat = int((many < clean - rounding).sum())
         worse = int((one - clean > 2 * (many - clean).clamp(min=0) + rounding).sum())
-    yield Check(
-        "loss_does_not_rise",
+    yield CheckOutcome(
         "PGD raises the loss",
+        "loss_does_not_rise",
         _most(flat, len(rows), 0.25),
         f"PGD lowered the loss on {flat} of {len(rows)} images that it left.",
     )
-    yield Check(
-        "one_step_is_better",
+    yield CheckOutcome(
         "More steps do better than one",
+        "one_step_is_better",
         _most(worse, len(rows)),
         f"One step raised the loss over twice as far as PGD on {worse} of {len(rows)} images.",
     )
@@ -204,7 +197,7 @@ def _log_odds(logits: Tensor, y: Tensor) -> Tensor:
     return logits.scatter(1, index, -math.inf).logsumexp(1) - logits.gather(1, index)[:, 0]
 
 
-def _huge_eps(search: Search) -> Check:
+def _huge_eps(search: Search) -> CheckOutcome:
     rows, left = search.left()[: FEW // 2], 0
     if len(rows) and _predicts_several_classes(search):
         eps = search.whole_eps
@@ -214,15 +207,15 @@ def _huge_eps(search: Search) -> Check:
             sizes = cosine_steps(size, 10)
             free.climb(free.left(), free.margin_loss, free.best, sizes)
         left = int((free.score <= 0).sum())
-    return Check(
-        "survives_huge_eps",
+    return CheckOutcome(
         "An unlimited attack breaks every image",
+        "survives_huge_eps",
         _most(left, len(rows)),
         f"With no limit on eps, the gradient attack left {left} of {len(rows)} images.",
     )
 
 
-def _other_attacks(search: Search, surrogates: dict[str, Guide]) -> Iterator[Check]:
+def _other_attacks(search: Search, surrogates: dict[str, Guide]) -> Iterator[CheckOutcome]:
     """An attack wins on an image if it goes clearly further than the gradient attacks went."""
     rows = search.left()[:FEW]
     clean = search.clean_score[rows]
@@ -237,13 +230,17 @@ def _other_attacks(search: Search, surrogates: dict[str, Guide]) -> Iterator[Che
     square_search(search, rows, range(QUERIES), search.x)
     failed, text = wins()
     finding = f"A search without gradients did better than the gradient attacks {text}"
-    yield Check("random_search_wins", "A search without gradients does no better", failed, finding)
+    yield CheckOutcome(
+        "A search without gradients does no better", "random_search_wins", failed, finding
+    )
     for name, guide in surrogates.items():
         sizes = cosine_steps(search.attack.eps, 4)
         search.climb(rows, search.margin_loss, search.x, sizes, guide)
         failed, text = wins()
         finding = f"An attack with {name} did better than the gradient attacks {text}"
-        yield Check("transfer_wins", f"An attack with {name} does no better", failed, finding)
+        yield CheckOutcome(
+            f"An attack with {name} does no better", "transfer_wins", failed, finding
+        )
 
 
 def is_large_drop(lost: int, images: int) -> bool:
@@ -255,11 +252,11 @@ def is_large_drop(lost: int, images: int) -> bool:
     return bool(bdtrc(lost - 1, images, HEALTHY_DROP) < FALSE_ALARMS)
 
 
-def _drop(search: Search, right_under_pgd: Tensor) -> Check:
+def _drop(search: Search, right_under_pgd: Tensor) -> CheckOutcome:
     lost, total = int((right_under_pgd * ~search.is_left(search.all)).sum()), len(search.y)
-    return Check(
-        "large_drop",
+    return CheckOutcome(
         "Stronger attacks break only a few more images",
+        "large_drop",
         is_large_drop(lost, total),
         f"Short attacks of other kinds broke {lost} more of the {total} images than PGD.",
     )

@@ -1,7 +1,6 @@
 """The measures. Each is a function `f(probe, **params)`, with its settings in conf/measures/."""
 
-from robustgap.measures.attack_checks import attack_check
-from robustgap.measures.audit_measures import audit, audit_curve
+from robustgap.measures.audit_measures import attack_check, audit, audit_curve
 from robustgap.measures.curvature import hessian_trace, weight_curvature_index
 from robustgap.measures.dispersion import local_dispersion
 from robustgap.measures.error_rates import clean_errors, errors, gap_autoattack

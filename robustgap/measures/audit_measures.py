@@ -1,16 +1,21 @@
-"""The audit as a stored measure, so that it is planned, run and tabled like any other."""
+"""The audit and its cheap part as measures, so that they are planned and stored like any other."""
 
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from robustgap.config.measure_config import AUDIT_COLUMNS, Effort
+from robustgap.config.measure_config import (
+    ATTACK_FAILED,
+    AUDIT_COLUMNS,
+    CHECK_COLUMNS,
+    Effort,
+    checked_images,
+)
 from robustgap.config.schema import Flag, PositiveInt, validated
 from robustgap.errors import Refusal
-from robustgap.measures.audit_outcomes import Audit, Outcomes
-from robustgap.measures.audit_summaries import eps_curve, summarize
-from robustgap.measures.auditor import Auditor
+from robustgap.measures.audit_summaries import Audit, eps_curve, summarize
+from robustgap.measures.auditor import Auditor, Outcomes
 from robustgap.measures.error_rates import gap, percent
 from robustgap.measures.numerics import Undefined
 from robustgap.measures.probe import Probe
@@ -19,6 +24,33 @@ from robustgap.store.tensors import load_tensors, save_tensors
 from robustgap.store.values import Value, Values
 
 PICTURED_IMAGES = 64  # the first test images, among which the page's pictures are found
+
+
+@validated
+def attack_check(probe: Probe, examples: PositiveInt | None = None) -> Values:
+    """The accuracy of a few test images under PGD, and under the cheap part of the audit."""
+    count = examples or checked_images(probe.sampling)
+    try:
+        probe.forward(probe.test.batch(probe.order("test")[:count][: probe.batch_size])[0])
+    except Undefined as reason:
+        return dict.fromkeys(CHECK_COLUMNS, Value.absent(str(reason)))
+    auditor = Auditor(probe)
+    # Our own architectures have true gradients, so only saturation or a weak attack can mislead.
+    outcomes = auditor.check(count, thorough=not probe.built_in)
+    pgd, checked = percent(outcomes.pgd), percent(outcomes.robust)
+    signs = [check.finding for check in auditor.checks if check.failed]
+    if probe.attack.is_short:
+        signs.append("Its steps are too short to reach eps.")
+    if signs:
+        warning = [
+            f"The attack failed ({ATTACK_FAILED}), so the gap may be far off.",
+            f"On {pgd.n:,} test images PGD leaves {pgd.value:.1f}%, and a short audit leaves "
+            f"{checked.value:.1f}%.",
+            *signs,
+            "Run `robustgap audit`, or robustgap.audit_model, for a figure that you can trust.",
+        ]
+        checked = replace(checked, flags=(ATTACK_FAILED,), record={"warning": " ".join(warning)})
+    return dict(zip(CHECK_COLUMNS, (pgd, checked), strict=True))
 
 
 @validated

@@ -1,18 +1,28 @@
-"""From an audit's tensors to the plain data that is stored, and that its page shows."""
+"""An audit's result, and the plain data of it that is stored and that its page shows."""
 
 import base64
 import io
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from os import PathLike
 
 import torch
 from PIL import Image
 from torch import Tensor
 
+from robustgap.config import absolute_path
 from robustgap.config.measure_config import CURVE_IMAGES, SIDE_BY_SIDE
+from robustgap.config.parsing import parse_claim
 from robustgap.errors import Refusal
-from robustgap.measures.audit_outcomes import PGD, Audit, Outcomes
-from robustgap.measures.auditor import Auditor
+from robustgap.measures.auditor import (
+    ATTACKS,
+    CHECKS,
+    PGD,
+    VERIFICATION,
+    Auditor,
+    Outcomes,
+    percent_right,
+)
 from robustgap.store.audits import (
     AttackOutcome,
     AuditedModel,
@@ -28,21 +38,101 @@ RADII = 0, 1 / 16, 1 / 8, 1 / 4, 3 / 8, 1 / 2, 3 / 4, 1, 1.25, 1.5, 2, 3, 4
 PICTURES, PICTURE_SIDE = 6, 224
 
 
-def save_page(path: Path, audits: Sequence[tuple[str, Audit]]) -> None:
-    from robustgap.report.audit_page import write_audit_page  # imports pandas
+@dataclass(frozen=True, repr=False)
+class Audit:
+    """The result of `audit_model`. Accuracies and the gap are in percent."""
 
-    if path.is_dir():
-        raise Refusal(f"{path} is a folder. Give the page's file, such as audit.html.")
-    models = []
-    for name, audit in audits:
-        if not isinstance(audit, Audit) or audit.auditor is None:
-            raise Refusal(f"beside must hold results of audit_model, and '{name}' is not one.")
-        if _images_have_changed(audit.auditor, audit.adversarial):
-            raise Refusal(f"The images of {name} were changed after its audit. Audit it again.")
-        is_shown = len(audits) <= SIDE_BY_SIDE or audit.claimed is not None
-        curve = eps_curve(audit.auditor, audit.test) if is_shown else None
-        models.append(AuditedModel(str(name), summarize(audit), curve, audit.claimed))
-    write_audit_page(path, models)
+    test: Outcomes
+    train: Outcomes | None
+    checks: list[CheckOutcome]
+    notes: list[str]
+    check_passes: int
+    auditor: Auditor = field(compare=False)  # has the model and the settings
+    claimed: float | None = None  # a published robust accuracy, for the page
+
+    @property
+    def clean_accuracy(self) -> float:
+        return percent_right(self.test.clean)
+
+    @property
+    def pgd_accuracy(self) -> float:
+        return percent_right(self.test.pgd)
+
+    @property
+    def robust_accuracy(self) -> float:
+        """The share of test images that no attack broke. It can be too high, but not too low."""
+        return percent_right(self.test.robust)
+
+    @property
+    def train_robust_accuracy(self) -> float | None:
+        return None if self.train is None else percent_right(self.train.robust)
+
+    @property
+    def gap(self) -> float | None:
+        train = self.train_robust_accuracy
+        return None if train is None else train - self.robust_accuracy
+
+    @property
+    def adversarial(self) -> Tensor:
+        """For each test image, one that fools the model, or else the image itself."""
+        return self.test.adversarial
+
+    @property
+    def flags(self) -> list[str]:
+        return self.auditor.flags
+
+    @property
+    def passes(self) -> int:
+        splits = (self.test,) if self.train is None else (self.test, self.train)
+        return self.check_passes + sum(sum(split.passes.values()) for split in splits)
+
+    @property
+    def attacks(self) -> list[AttackOutcome]:
+        lost, passes = 1 - self.test.robust, self.test.passes
+        stages = [
+            AttackOutcome(name, float(lost[self.test.broken_by == index].sum()), passes[name])
+            for index, name in enumerate(ATTACKS)
+            if name in passes
+        ]
+        verification = AttackOutcome(VERIFICATION, 0, passes.get(VERIFICATION, 0))
+        return [*stages, verification, AttackOutcome(CHECKS, 0, self.check_passes)]
+
+    def save(
+        self,
+        path: str | PathLike[str],
+        claimed: float | None = None,
+        *,
+        name: str = "the model",
+        beside: Mapping[str, "Audit"] | None = None,
+    ) -> None:
+        """Write the audit's page, as one HTML file. Its eps curve attacks a sample once more.
+
+        `claimed` is a published robust accuracy in percent, which the page explains. `beside` has
+        other results by name, to show side by side.
+        """
+        from robustgap.report.audit_page import write_audit_page  # imports pandas
+
+        claimed = self.claimed if claimed is None else parse_claim(claimed)
+        if (path := absolute_path(path)).is_dir():
+            raise Refusal(f"{path} is a folder. Give the page's file, such as audit.html.")
+        audits, models = [(name, replace(self, claimed=claimed)), *(beside or {}).items()], []
+        for name, audit in audits:
+            if not isinstance(audit, Audit):
+                raise Refusal(f"beside must hold results of audit_model, and '{name}' is not one.")
+            if _images_have_changed(audit.auditor, audit.adversarial):
+                raise Refusal(f"The images of {name} were changed after its audit. Audit it again.")
+            is_shown = len(audits) <= SIDE_BY_SIDE or audit.claimed is not None
+            curve = eps_curve(audit.auditor, audit.test) if is_shown else None
+            models.append(AuditedModel(str(name), summarize(audit), curve, audit.claimed))
+        write_audit_page(path, models)
+
+    def __repr__(self) -> str:
+        gap = "" if self.gap is None else f"gap={self.gap:.2f}, "
+        return (
+            f"Audit(clean_accuracy={self.clean_accuracy:.2f}, "
+            f"pgd_accuracy={self.pgd_accuracy:.2f}, robust_accuracy={self.robust_accuracy:.2f}, "
+            f"{gap}flags={self.flags}, passes={self.passes:_})"
+        )
 
 
 def _images_have_changed(auditor: Auditor, witnesses: Tensor) -> bool:
@@ -53,7 +143,6 @@ def _images_have_changed(auditor: Auditor, witnesses: Tensor) -> bool:
 
 
 def summarize(audit: Audit) -> AuditSummary:
-    assert audit.auditor is not None
     probe, test = audit.auditor.probe, audit.test
     pgd_name, counts = f"PGD-{probe.attack.steps}", test.label.bincount()
     clean, robust = (
@@ -68,11 +157,8 @@ def summarize(audit: Audit) -> AuditSummary:
         clean=audit.clean_accuracy,
         pgd=audit.pgd_accuracy,
         robust=audit.robust_accuracy,
-        attacks=tuple(
-            AttackOutcome(one.name.replace(PGD, pgd_name), one.broken, one.passes)
-            for one in audit.attacks
-        ),
-        checks=tuple(CheckOutcome(c.name, c.flag, c.failed, c.finding) for c in audit.checks),
+        attacks=tuple(replace(one, name=one.name.replace(PGD, pgd_name)) for one in audit.attacks),
+        checks=tuple(audit.checks),
         classes=tuple(
             ClassAccuracy(label, count, float(clean[label]), float(robust[label]))
             for label, count in enumerate(counts.tolist())

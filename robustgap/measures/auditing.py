@@ -15,8 +15,8 @@ from robustgap.config.schema import PositiveInt, parse, parse_fields
 from robustgap.data.images import Images
 from robustgap.data.loaders import read_splits, read_test
 from robustgap.errors import Refusal
-from robustgap.measures.audit_outcomes import Audit, Outcomes
-from robustgap.measures.auditor import Auditor
+from robustgap.measures.audit_summaries import Audit
+from robustgap.measures.auditor import Auditor, Outcomes
 from robustgap.measures.probe import Probe
 
 log = logging.getLogger(__name__)

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -17,35 +18,25 @@ from robustgap.attacks.gradient_attacks import (
     run_pgd,
 )
 from robustgap.attacks.label_search import points_of_doubt, search_by_labels
-from robustgap.attacks.masking_checks import Check, check_masking
+from robustgap.attacks.masking_checks import check_masking
 from robustgap.attacks.random_search import search_while_it_gains
 from robustgap.attacks.repaired_gradients import repaired
 from robustgap.attacks.search import DRAWS, Guide, Search, Victim, share_right
-from robustgap.config.measure_config import Effort
-from robustgap.config.schema import parse
 from robustgap.errors import Refusal
 from robustgap.external.input_checks import input_warnings
 from robustgap.external.model_outputs import is_random
-from robustgap.measures.audit_outcomes import (
-    ATTACKS,
-    AUTOATTACK,
-    AVERAGED,
-    CHECKS,
-    CLASSES,
-    CLEAN,
-    LABELS,
-    PGD,
-    REPAIRED,
-    SQUARE,
-    SURROGATE,
-    VERIFICATION,
-    Outcomes,
-    percent_right,
-)
 from robustgap.measures.model_copies import ModelCopies
 from robustgap.measures.probe import Probe
 from robustgap.measures.strong_attacks import attack_with
 from robustgap.progress import reporter
+from robustgap.store.audits import CheckOutcome
+
+CLEAN, PGD, CLASSES = "no attack", "PGD-10", "closest classes"
+SURROGATE, REPAIRED, AVERAGED = "your surrogate", "repaired gradients", "averaged gradients"
+SQUARE, LABELS, AUTOATTACK = "random search", "search by labels", "AutoAttack"
+CHECKS, VERIFICATION = "checks", "verification"
+# The stages that can break an image. Stored results hold indices into it, so only append.
+ATTACKS = CLEAN, PGD, CLASSES, SURROGATE, REPAIRED, AVERAGED, SQUARE, AUTOATTACK, LABELS
 
 QUERIES = {"quick": 300, "standard": 6300, "full": 6300}  # at most, if the gradients are masked
 CHECKED_IMAGES = 48
@@ -58,12 +49,32 @@ NO_GRADIENT = (
 )
 
 
-def _warnings(checks: list[Check]) -> list[str]:
-    return [
-        f"warning: PGD's figure cannot be trusted ({check.flag}). {check.finding}"
-        for check in checks
-        if check.failed
-    ]
+@dataclass(frozen=True)
+class Outcomes:
+    """What the audit found for each image, on the CPU.
+
+    `clean`, `pgd` and `robust` are 1 if the image is right and 0 if not, or a share of the draws.
+    """
+
+    label: Tensor
+    clean: Tensor
+    pgd: Tensor
+    robust: Tensor
+    clean_prediction: Tensor
+    prediction: Tensor  # for `adversarial`
+    broken_by: Tensor  # an index into ATTACKS, or -1
+    adversarial: Tensor
+    passes: dict[str, int]  # by stage, for all these images
+
+    @classmethod
+    def join(cls, parts: Sequence["Outcomes"]) -> "Outcomes":
+        tensors = (name for name in vars(parts[0]) if name != "passes")
+        joined = {name: torch.cat([getattr(part, name) for part in parts]) for name in tensors}
+        return cls(**joined, passes=dict(sum((Counter(part.passes) for part in parts), Counter())))
+
+
+def percent_right(right: Tensor) -> float:
+    return 100 * float(right.double().mean())
 
 
 class Auditor:
@@ -72,9 +83,9 @@ class Auditor:
     def __init__(
         self, probe: Probe, effort: str = "standard", surrogate: nn.Module | None = None
     ) -> None:
-        self.probe, self.effort = probe, parse(Effort, effort, "effort")
+        self.probe, self.effort = probe, effort
         self.notes = list(probe.notes)
-        self.checks: list[Check] = []
+        self.checks: list[CheckOutcome] = []
         self.report = reporter("audit")
         with probe.seeded("audit"):
             self.victim = Victim(probe.model, probe.networks.fast, probe.batch_size)
@@ -140,7 +151,11 @@ class Auditor:
             if self.flags and self.victim.draws == 1 and self._has_random_labels():
                 self.victim.draws = DRAWS
                 return self.check(images, thorough)
-            self.notes += _warnings(self.checks)
+            self.notes += [
+                f"warning: PGD's figure cannot be trusted ({check.flag}). {check.finding}"
+                for check in self.checks
+                if check.failed
+            ]
             if not (self.victim.differentiable or self.surrogates):
                 self.notes.append(NO_GRADIENT)
             return self._outcomes(search, share_right(logits, search.y), before)
