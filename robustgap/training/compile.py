@@ -4,7 +4,6 @@ Each is tried before training starts. If one fails, the run trains without it. B
 full batches, so a smaller last batch runs in eager mode.
 """
 
-import copy
 import gc
 import logging
 import os
@@ -21,6 +20,7 @@ from robustgap.config import Recipe, Runtime
 from robustgap.data.images import Data
 from robustgap.errors import Refusal, one_line, warn_once
 from robustgap.formatting import join_words
+from robustgap.models.copies import restoring
 from robustgap.randomness import generator_states
 from robustgap.store import profiles
 from robustgap.training.step import Step
@@ -47,13 +47,16 @@ def speed_up(step: Step, x: Tensor, y: Tensor, mode: str = "compiled") -> dict[s
         techniques["cuda_graph"] = _capture
     notes = {}
     for name, apply in techniques.items():
+        functions = step.trained.call, step.attacked
         try:
-            with _trial(step):
+            with restoring(step.model.state_dict().values()), step.spare_states():
                 apply(step, x, y)
             notes[name] = "on"
         except Exception as error:
+            step.trained.call, step.attacked = functions
             notes[name] = f"off: {one_line(error)}"
             log.warning("Training continues with %s %s", name, notes[name])
+        step.model.zero_grad()
     return notes
 
 
@@ -63,26 +66,6 @@ def set_mode(step: Step, x: Tensor, y: Tensor, mode: str) -> None:
         for feature, note in speed_up(step, x, y, mode).items():
             if note != "on":
                 raise Refusal(f"{feature} is {note}")
-
-
-@contextmanager
-def _trial(step: Step) -> Iterator[None]:
-    """Restore the model's state afterwards. After an exception, also undo the changes to `step`."""
-    functions = step.trained.call, step.attacked
-    state = list(step.model.state_dict().values())
-    saved = [tensor.clone() for tensor in state]
-    kept = copy.deepcopy([function.state for function in step.functions])
-    try:
-        yield
-    except Exception:
-        step.trained.call, step.attacked = functions
-        raise
-    finally:
-        step.model.zero_grad()
-        for function, own in zip(step.functions, kept, strict=True):
-            function.state = own
-        for tensor, before in zip(state, saved, strict=True):
-            tensor.copy_(before)
 
 
 def _compile(step: Step, x: Tensor, y: Tensor) -> None:

@@ -4,8 +4,7 @@ Such an optimizer takes its gradients at other weights than those that are evalu
 norm statistics of training do not fit the evaluated weights, and are computed again.
 """
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from itertools import islice
 
 import torch
@@ -15,7 +14,6 @@ from robustgap.config import derive_seed
 from robustgap.data.images import Data
 from robustgap.models.copies import copy_all, restoring
 from robustgap.randomness import seed_all
-from robustgap.store.nested_state import pack, unpack
 from robustgap.training.batches import epoch_batches
 from robustgap.training.logged_numbers import BatchLog
 from robustgap.training.step import AutocastModel, Step
@@ -36,7 +34,7 @@ def prepare_evaluation(step: Step, data: Data, epoch: int) -> None:
     uncompiled = AutocastModel(live, step.frozen.precision)
     with ExitStack() as stack:
         stack.enter_context(restoring([*live.parameters(), *live.buffers()]))
-        stack.enter_context(_spare_states(step))
+        stack.enter_context(step.spare_states())
         with torch.no_grad():
             copy_all(live.parameters(), state.eval_model.parameters())
         for norm in norms:
@@ -49,16 +47,3 @@ def prepare_evaluation(step: Step, data: Data, epoch: int) -> None:
             step.attack(step.transformed(x, BatchLog(len(x))), y, uncompiled).loss()
         copy_all(state.eval_model.buffers(), live.buffers())
     live.zero_grad()
-
-
-@contextmanager
-def _spare_states(step: Step) -> Iterator[None]:
-    """Let the method, the regulariser and the augmentation work on copies of their states."""
-    device = next(step.model.parameters()).device
-    with ExitStack() as stack:
-        for function in filter(None, [*step.functions, step.state.transform]):
-            stack.callback(setattr, function, "state", function.state)
-            # deepcopy refuses a tensor that has a graph, such as the last batch's logits.
-            packed = pack(function.state, device, weights=())
-            function.state = unpack({name: t.detach() for name, t in packed.items()}, device)
-        yield

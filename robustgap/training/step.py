@@ -1,6 +1,7 @@
 """One training step. Nothing in it waits for the device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -13,12 +14,12 @@ from robustgap.devices import autocast
 from robustgap.errors import Refusal
 from robustgap.models.attack_model import make_attack_model
 from robustgap.models.copies import copy_model, restoring
+from robustgap.store.nested_state import pack, unpack
 from robustgap.training import methods
-from robustgap.training.awp import awp_backward, perturbed_weights
 from robustgap.training.logged_numbers import BatchLog, EpochLog
 from robustgap.training.methods import Attacker, Loss
-from robustgap.training.sam import sam_backward
 from robustgap.training.train_state import TrainState
+from robustgap.training.weight_perturbation import awp_weights, perturbed_backward
 
 
 class AutocastModel(nn.Module):
@@ -62,7 +63,7 @@ class Step:
         self.functions = list(filter(None, [self.state.method, self.state.regularizer]))
         self.extras = {name for function in self.functions for name in function.extras}
         uses_awp = self.state.optimizer.rho and not recipe.optimizer.sam
-        self.perturbed = perturbed_weights(model, example) if uses_awp else []
+        self.perturbed = awp_weights(model, example) if uses_awp else []
         self.frozen = make_attack_model(model, example, precision)
         self.trained = AutocastModel(model, precision)
         self.attacked: Network = self.frozen  # replaced by its compiled version
@@ -134,12 +135,25 @@ class Step:
 
         return Batch(loss, log)
 
+    @contextmanager
+    def spare_states(self) -> Iterator[None]:
+        """Let the method, the regulariser and the augmentation work on copies of their states."""
+        device = next(self.model.parameters()).device
+        with ExitStack() as stack:
+            for function in filter(None, [*self.functions, self.state.transform]):
+                stack.callback(setattr, function, "state", function.state)
+                # deepcopy refuses a tensor that has a graph, such as the last batch's logits.
+                packed = pack(function.state, device, weights=())
+                function.state = unpack({name: t.detach() for name, t in packed.items()}, device)
+            yield
+
     def _differentiate(self, loss: Loss) -> Tensor:
         rho = self.state.optimizer.rho
         if rho and self.recipe.optimizer.sam:
-            return sam_backward(self.model, loss, rho)
+            trainable: list[Tensor] = [p for p in self.model.parameters() if p.requires_grad]
+            return perturbed_backward(self.model, trainable, loss, rho, sam=True)
         if rho:
-            return awp_backward(self.model, self.perturbed, loss, rho)
+            return perturbed_backward(self.model, self.perturbed, loss, rho)
         value = loss()
         value.backward()
         return value.detach()

@@ -14,7 +14,7 @@ from robustgap.errors import Refusal
 from robustgap.scheduling import stages
 from robustgap.store import values
 from robustgap.store.run import Run
-from robustgap.training.awp import awp_backward, perturbed_weights
+from robustgap.training.weight_perturbation import awp_weights, perturbed_backward
 
 
 def trained_as_plug_in(make, out, monkeypatch):
@@ -53,7 +53,7 @@ def test_a_transformer_with_an_infinite_mask_trains_and_awp_moves_its_attention(
         seen.append({name: p.detach().clone() for name, p in model.named_parameters()})
         return training.standard(model, x, y, None)()
 
-    awp_backward(model, perturbed_weights(model, x), loss, 0.1)
+    perturbed_backward(model, awp_weights(model, x), loss, 0.1)
     moves = {
         name: ((seen[1][name] - p).norm() / p.norm()).item()
         for name, p in seen[0].items()

@@ -12,9 +12,9 @@ from robustgap import attacks, models, training
 from robustgap.config.component import Component
 from robustgap.config.recipe import Attack, OptimizerConfig
 from robustgap.models.attack_model import FrozenCopy
-from robustgap.training.awp import awp_backward, perturbed_weights
 from robustgap.training.optimizers import WeightUpdate
 from robustgap.training.step import Step
+from robustgap.training.weight_perturbation import awp_weights, perturbed_backward
 
 EPS = 0.1
 
@@ -111,7 +111,7 @@ def test_a_saturated_softmax_gives_finite_gradients(method):
 def test_awp_of_radius_zero_is_plain_descent():
     model, x, y = problem()
     plain = copy.deepcopy(model)
-    awp_backward(model, perturbed_weights(model, x), training.standard(model, x, y, None), 0.0)
+    perturbed_backward(model, awp_weights(model, x), training.standard(model, x, y, None), 0.0)
     training.standard(plain, x, y, None)().backward()
     torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
     for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
@@ -123,11 +123,31 @@ def test_awp_restores_the_weights_exactly_and_survives_a_zero_gradient(tmp_path)
     model.float().stem.unused = nn.Linear(2, 2)
     model.stem.forward = lambda x: model.stem[2](model.stem[1](model.stem[0](x)))
     before = [p.clone() for p in model.parameters()]
-    awp_backward(
-        model, perturbed_weights(model, x), training.standard(model, x.float(), y, None), 0.3
+    perturbed_backward(
+        model, awp_weights(model, x), training.standard(model, x.float(), y, None), 0.3
     )
     WeightUpdate(model, tiny(tmp_path)[0].recipe).step(0.0)
     assert all(map(torch.equal, before, model.parameters()))
+
+
+def test_awp_moves_each_of_two_matrices_that_are_added_by_its_own_share():
+    class Summed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.a, self.b = (nn.Parameter(scale * torch.randn(64, 10)) for scale in (0.1, 0.3))
+
+        def forward(self, x):
+            return x.flatten(1) @ (self.a + self.b)
+
+    (_, x, y), model, seen = problem(), Summed().double(), []
+
+    def loss():
+        seen.append(torch.stack([model.a, model.b]).detach())
+        return training.standard(model, x, y, None)()
+
+    perturbed_backward(model, awp_weights(model, x), loss, 0.1)
+    moves = (seen[1] - seen[0]).norm(dim=(1, 2)) / seen[0].norm(dim=(1, 2))
+    assert moves.tolist() == pytest.approx([0.1, 0.1])
 
 
 def test_a_step_never_reads_a_value_from_the_device(tmp_path):

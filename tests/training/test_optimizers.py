@@ -23,8 +23,8 @@ from robustgap.training import Attacker
 from robustgap.training.batches import epoch_batches
 from robustgap.training.factory import load_run_data, restore_model
 from robustgap.training.logged_numbers import BatchLog
-from robustgap.training.sam import sam_backward
 from robustgap.training.step import Step
+from robustgap.training.weight_perturbation import perturbed_backward
 
 CPU = torch.device("cpu")
 
@@ -67,7 +67,7 @@ def test_sam_follows_its_closed_form_on_a_quadratic(tmp_path):
 
 def test_sam_stays_put_at_a_zero_gradient():
     model = nn.Linear(2, 1)
-    sam_backward(model, lambda: 0 * model.weight.sum(), 0.05)
+    perturbed_backward(model, [*model.parameters()], lambda: 0 * model.weight.sum(), 0.05, sam=True)
     assert torch.equal(model.weight.grad, torch.zeros(1, 2)) and model.bias.grad is None
 
 
