@@ -150,15 +150,21 @@ def test_the_repair_keeps_a_healthy_gradient_through_work_in_place():
     torch.testing.assert_close(*(torch.autograd.grad(z.square().sum(), x) for z in (again, plain)))
 
 
+@pytest.fixture(scope="module")
+def public(test_data):
+    net, test = load_resnet2b(test_data), cifar_images(test_data, 64)
+    return net, test, audit_model(net, test, effort="quick")
+
+
 @pytest.mark.parametrize(
     "defence",
     [at_input(ripple), DEFENCES["logits times 1000"], DEFENCES["NaN inside"]],
     ids=["ripple", "large logits", "NaN"],
 )
-def test_a_public_model_behind_a_broken_defence(test_data, defence):
-    net, (x, y) = load_resnet2b(test_data), cifar_images(test_data, 64)
+def test_a_public_model_behind_a_broken_defence(public, defence):
+    net, (x, y), plain = public
     model = Defended(defence, *net)
-    result, plain = (audit_model(one, (x, y), effort="quick") for one in (model, net))
+    result = audit_model(model, (x, y), effort="quick")
     assert result.flags and result.pgd_accuracy > 50 and plain.flags == []
     assert "large_drop" in result.flags or defence is not DEFENCES["logits times 1000"]
     assert abs(result.robust_accuracy - plain.robust_accuracy) <= 3.2  # two images

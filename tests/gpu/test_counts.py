@@ -89,7 +89,8 @@ x, measures = torch.rand(2, 3, 4, 4), built_in_measures("kim2023")
 model = models.wide_resnet(34, 10).eval()
 images, before = Images(x, model(x).argmax(1)), memory("VmRSS")
 probe = Probe(model, images, images, Attack.of(8 / 255, 1), init=model.state_dict())
-cheaper = {"pacbayes_mag_flat": {"lowest": 1e-5, "highest": 2e-5}, "average_flat": {"draws": 1}}
+# Three draws of noise are already too large to be kept, like the usual ten.
+cheaper = {"pacbayes_mag_flat": {"highest": 2e-5, "draws": 3}, "average_flat": {"draws": 1}}
 chosen = {
     name: dataclasses.replace(measures[name], params=measures[name].params | cheaper.get(name, {}))
     for name in ("average_ce_pgd", "path_norm", *cheaper, "estimated_inv_sharpness", "w_grad_norm")

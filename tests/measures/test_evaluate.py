@@ -14,6 +14,7 @@ import robustgap
 from robustgap import models
 from robustgap.config.parsing import built_in_measures
 from robustgap.errors import Refusal
+from robustgap.measures import strong_attacks
 
 FEWEST = {
     name: {key: n for key, n in {"draws": 1, "points": 4, "tolerance": 1}.items() if key in params}
@@ -51,18 +52,19 @@ def test_the_model_and_the_random_state_are_left_as_they_were(network, data):
 
 def test_tensors_arrays_datasets_and_loaders_give_the_same(network, data):
     (x, y), test = data
-    dataset = TensorDataset(x, y)
+    dataset, options = TensorDataset(x, y), {"examples": 9, "attack_check": False}
 
     def values(train):
-        return robustgap.evaluate(network[0], train, test, 0.1, ["average_ce_pgd"], examples=9)
+        return robustgap.evaluate(network[0], train, test, 0.1, ["average_ce_pgd"], **options)
 
+    expected = values((x, y))
     for train in (
         (x.double().numpy(), y.tolist()),
         dataset,
         [(image, int(label)) for image, label in dataset],
         DataLoader(dataset, 10, shuffle=True, drop_last=True),
     ):
-        assert values(train) == values((x, y))
+        assert values(train) == expected
 
 
 class Homemade(nn.Module):
@@ -84,8 +86,9 @@ def test_a_model_that_branches_gives_what_its_plain_twin_does(data):
         torch.manual_seed(0)
         return everything(randomize_batch_norms(Homemade(branches, nn.BatchNorm2d(3))), *data)
 
-    assert measured(True) == approx(measured(False), nan_ok=True)
-    assert list(measured(True).reasons) == ["euclid_init_norm"]
+    branching = measured(True)
+    assert branching == approx(measured(False), nan_ok=True)
+    assert list(branching.reasons) == ["euclid_init_norm"]
 
 
 def test_unused_layers_and_a_models_own_normalisation_count_nowhere(data):
@@ -138,7 +141,15 @@ def test_the_dispersion_with_its_own_settings(network, data):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("classes, eps", [(10, 0.008), (2, 0.02), (3, 0.015), (5, 0.01)])
-def test_autoattack_reaches_the_exact_robust_error_of_a_linear_model(classes, eps):
+def test_autoattack_reaches_the_exact_robust_error_of_a_linear_model(classes, eps, monkeypatch):
+    def shortened(*args):
+        """FAB and Square spend their whole budget on the images that no attack can break."""
+        adversary = standard(*args)
+        adversary.fab.n_iter, adversary.square.n_queries = 5, 50
+        return adversary
+
+    standard = strong_attacks._standard_autoattack
+    monkeypatch.setattr(strong_attacks, "_standard_autoattack", shortened)
     torch.manual_seed(0)
     weight = torch.randn(classes, 16)
     x = 0.3 + 0.4 * torch.rand(24, 1, 4, 4)

@@ -46,6 +46,9 @@ def few(model, train, test, **options):
     )
 
 
+unchecked = partial(robustgap.evaluate, steps=1, attack_check=False)
+
+
 @pytest.fixture(scope="module")
 def expected(network, data):
     result = few(network[0], *data)
@@ -145,7 +148,7 @@ def flags(result):
 def test_signs_of_a_mismatch_are_named_and_flagged(network, data):
     model, (x, y) = network[0], digits()
     train, test = (x[:128], y[:128]), (x[-200:], y[-200:])
-    errors = partial(robustgap.evaluate, eps=0.02, measures=[], steps=1)
+    errors = partial(unchecked, eps=0.02, measures=[])
     assert flags(errors(model, train, test)) == set()
     wide = Around(model, lambda net, x: F.pad(net(x), (0, 990), value=-99))
     for flag, arguments in {
@@ -315,17 +318,14 @@ def test_a_path_norm_that_is_no_sum_over_paths_is_absent(data, layer):
     first = nn.Linear(64, 10 if isinstance(layer, nn.GLU) else 5)
     last = [nn.Sigmoid(), nn.Linear(5, 10)][not isinstance(layer, nn.GLU) :]
     model = nn.Sequential(nn.Flatten(), first, layer, *last)
-    assert (
-        "the model"
-        in robustgap.evaluate(model, *data, 0.1, ["path_norm"], steps=1).reasons["path_norm"]
-    )
+    assert "the model" in unchecked(model, *data, 0.1, ["path_norm"]).reasons["path_norm"]
 
 
 def path_norm_of(between, data, weight=0.25):
     """64 inputs, 5 hidden units and 10 logits. All weights are `weight`, and there is no bias."""
     first, gate, last = (linear(torch.full(shape, weight)) for shape in ((5, 64), (5, 5), (10, 5)))
     model = nn.Sequential(first, Around(gate, between), last)
-    return robustgap.evaluate(model, *data, 0.1, ["path_norm"], steps=1).records["path_norm"]
+    return unchecked(model, *data, 0.1, ["path_norm"]).records["path_norm"]
 
 
 @pytest.mark.parametrize("relu6", [nn.ReLU6(), F.relu6, lambda h: h.clamp(0, 6)])

@@ -2,17 +2,14 @@
 
 import logging
 import math
+import multiprocessing
 import os
 import random
 import signal
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT
 from measures.measuring import KNOWN, columns, linear, probe_of, take
 from pytest import approx
 from torch import nn
@@ -196,14 +193,15 @@ def fatal(probe):
 
 def job(folder):
     data = torch.ones(2, 1, 1, 2), torch.tensor([0, 1])
-    return run_measures(five(), lambda: probe_of(linear(torch.eye(2)), data), Path(folder))
+    return run_measures(five(), lambda: probe_of(linear(torch.eye(2)), data), folder)
 
 
-@pytest.mark.slow
-def test_a_job_killed_after_two_of_five_computes_three(tmp_path):
-    code = "import sys; from measures.test_guarantees import job; job(sys.argv[1])"
-    env = os.environ | {"DIE": "1", "PYTHONPATH": f"{ROOT}:{ROOT / 'tests'}"}
-    killed = subprocess.run([sys.executable, "-c", code, tmp_path], env=env)
-    assert killed.returncode == -signal.SIGKILL
+def test_a_job_killed_after_two_of_five_computes_three(tmp_path, monkeypatch):
+    killed = multiprocessing.get_context("fork").Process(target=job, args=[tmp_path])
+    with monkeypatch.context() as patch:
+        patch.setenv("DIE", "1")
+        killed.start()
+    killed.join()
+    assert killed.exitcode == -signal.SIGKILL
     assert values.missing(tmp_path, five()) == ["fatal", "x_grad_norm", "path_norm"]
     assert job(tmp_path) == 3

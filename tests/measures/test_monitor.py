@@ -8,13 +8,14 @@ import pickle
 import random
 import signal
 import socket
-import subprocess
-import sys
+from contextlib import ExitStack
+from functools import partial
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+from forked import Forked
 from helpers import ROOT, environment, refused, run
 from manual import blocks
 from torch import nn
@@ -29,7 +30,8 @@ from robustgap.store.monitored_runs import monitored_runs
 X = torch.rand(120, 1, 4, 4, generator=torch.Generator().manual_seed(0))
 Y = (X[:, 0, :2].sum((1, 2)) > X[:, 0, 2:].sum((1, 2))).long()
 TRAIN, TEST, VAL = zip(X.split(40), Y.split(40), strict=True)
-QUICK = {"eps": 0.02, "steps": 2, "measures": ["euclid_init_norm"]}
+QUICK = {"eps": 0.02, "steps": 2, "measures": ["euclid_init_norm"], "attack_check": False}
+CHECKED = {"attack_check": True}
 
 
 def network(seed=0):
@@ -66,7 +68,7 @@ def report(out, **settings):
 def test_a_step_returns_and_stores_what_evaluate_returns(tmp_path):
     model = network()
     init = copy.deepcopy(model.state_dict())
-    options = {"measures": ["basic", "euclid_init_norm"], "val": VAL}
+    options = {"measures": ["basic", "euclid_init_norm"], "val": VAL} | CHECKED
     monitor = monitor_of(model, tmp_path, **options)
     train_epoch(model)
     values = monitor.step(np.int64(1), loss=torch.tensor(0.25, requires_grad=True), gap=7, lr=None)
@@ -93,7 +95,7 @@ def test_a_monitored_training_is_the_same_training(tmp_path):
         test = data.DataLoader(data.TensorDataset(*TEST), 8, shuffle=True, generator=generator)
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         if is_monitored:
-            options = QUICK | {"measures": ["basic", "w_grad_norm", noisy]}
+            options = QUICK | CHECKED | {"measures": ["basic", "w_grad_norm", noisy]}
             model.monitor = robustgap.Monitor(
                 model, loader, test, name="a", out=tmp_path, **options
             )
@@ -222,9 +224,9 @@ def test_a_kill_during_any_write_loses_only_that_step(tmp_path, writes):
 
 def test_processes_share_a_name_and_their_runs_are_a_study(tmp_path, no_figures):
     out, cells = tmp_path / "outputs", [(lr, seed) for lr in (0.3, 3.0) for seed in (0, 1)]
-    codes = in_processes(lambda lr, seed: loop(out, 3, lr, seed, val=VAL), [*cells, cells[0]])
+    codes = in_processes(partial(loop, out, 3, val=VAL, **CHECKED), [*cells, cells[0]])
     assert codes == [0] * 5
-    unfinished = loop(out, 2, 9.0, val=VAL, epochs=3)
+    unfinished = loop(out, 2, 9.0, val=VAL, epochs=3, **CHECKED)
     assert "1 to do" in report(out)
     table = pd.read_csv(out / "reports/mine/table.csv", dtype={"run_id": str})
     epochs = pd.read_csv(out / "reports/mine/trajectories.csv", dtype={"run_id": str})
@@ -299,12 +301,11 @@ def test_the_guides_other_loops_work(tmp_path, name, ranks, unused_port):
         group = {"RANK": str(rank), "WORLD_SIZE": str(ranks), "GLOO_SOCKET_IFNAME": "lo"}
         group |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(unused_port)}
         env = environment({"CUDA_VISIBLE_DEVICES": ""} | (group if ranks > 1 else {}))
-        processes += [subprocess.Popen([sys.executable, f"with_{name}.py"], cwd=tmp_path, env=env)]
-    try:
-        assert [process.wait(500) for process in processes] == [0] * ranks
-    finally:
-        for process in processes:
-            process.kill()
+        processes.append(Forked([tmp_path / f"with_{name}.py"], tmp_path, env))
+    with ExitStack() as stack:
+        for process in list(map(stack.enter_context, processes)):
+            output = process.communicate()[0]
+            assert process.returncode == 0, output
     (run_id,) = robustgap.runs(tmp_path / "outputs", name)["run_id"]
     history = robustgap.history(run_id, tmp_path / "outputs")
     assert list(history["epoch"]) == [1, 2, 3] and history["average_ce"].is_monotonic_decreasing

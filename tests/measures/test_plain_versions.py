@@ -180,22 +180,22 @@ def test_sharpness(probe, network, name, suffix):
 @both
 @pytest.mark.parametrize("name", ["pacbayes_flat", "pacbayes_mag_flat"])
 @torch.no_grad()
-def test_pacbayes(probe, network, name, suffix, monkeypatch):
+def test_pacbayes(probe, network, data, name, suffix, monkeypatch):
     with torch.enable_grad():
         x, y = examples(probe, suffix, count=16)
-    fused = fused_by_hand(network[0])
+    fused, noisy = fused_by_hand(network[0]), fused_by_hand(network[0])
 
     def mistakes(model):
         return int((model(x).argmax(1) != y).sum())
 
     def passes(sigma):
-        rise = 0
+        rise = -10 * mistakes(fused)
         for draw in range(10):
-            noisy, generator = copy.deepcopy(fused), probe.generator("pacbayes", draw)
-            for w in noisy.parameters():
+            generator = probe.generator("pacbayes", draw)
+            for moved, w in zip(noisy.parameters(), fused.parameters(), strict=True):
                 variance = sigma**2 * w**2 + 1e-6 if "mag" in name else sigma**2
-                w += variance**0.5 * torch.randn(w.shape, generator=generator)
-            rise += mistakes(noisy) - mistakes(fused)
+                moved.copy_(w + variance**0.5 * torch.randn(w.shape, generator=generator))
+            rise += mistakes(noisy)
         return rise < 16  # a tenth of 10 draws of 16 examples
 
     low, high = math.log(1e-5), math.log(2)
@@ -205,7 +205,7 @@ def test_pacbayes(probe, network, name, suffix, monkeypatch):
     value = take(probe, name + suffix)
     assert (value.value, value.flags, value.n) == (approx(math.exp(-low)), (), 16)
     monkeypatch.setattr(flatness, "KEPT_NOISE_BYTES", 0)
-    assert take(probe, name + suffix) == value
+    assert take(probe_of(network[0], *data, batch_size=7), name + suffix) == value
 
 
 def test_average_flat(probe, network):

@@ -61,7 +61,12 @@ def test_googles_vit_counts_its_attention_and_has_no_path_norm():
     from transformers import ViTConfig, ViTForImageClassification
 
     name = "google/vit-base-patch16-224"
-    net = ViTForImageClassification(ViTConfig.from_json_file(download(name, "config.json")))
+    config = ViTConfig.from_json_file(download(name, "config.json"))
+    with torch.device("meta"):  # drawing its random weights would take seconds
+        net = ViTForImageClassification(config)
+    net.to_empty(device="cpu")
+    for tensor in net.state_dict().values():
+        tensor.zero_()
     model, x = (
         nn.Sequential(transforms.Normalize([0.5] * 3, [0.5] * 3), load(net, name)),
         images(2, 224),

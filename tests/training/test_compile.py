@@ -16,7 +16,8 @@ from robustgap.training.compile import no_draws_on_the_host
 def test_a_compiled_run_ends_where_an_eager_one_does(tmp_path, monkeypatch):
     def trained(name, compile):
         # 96 images at 40 a batch: the last is short.
-        task, runtime, run = tiny(tmp_path / name, "batch_size=40", "optimizer=awp", "epochs=1")
+        args = "batch_size=40", "optimizer=awp", "epochs=1", "model.depth=1"
+        task, runtime, run = tiny(tmp_path / name, *args)
         stages.train_task(task, dataclasses.replace(runtime, compile=compile))
         return load_tensors(run.weights("last"))[0], run.record()["starts"][0].get("compile")
 

@@ -7,6 +7,7 @@ from measures import public_models
 from measures.measuring import digits, trained
 
 from robustgap import attacks, devices, models
+from robustgap.attacks.search import margin
 from robustgap.config.recipe import Attack
 from robustgap.data.load import load_data
 from robustgap.errors import Refusal
@@ -30,19 +31,28 @@ def batch_norm(_):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", [cifar, mnist, batch_norm])
-def test_the_bfloat16_attack_is_within_half_a_point(test_data, case):
+@pytest.mark.parametrize("case, far", [(cifar, 0.25), (mnist, 2), (batch_norm, 0.5)])
+def test_the_bfloat16_attack_is_within_half_a_point(test_data, case, far):
+    """`far` is a margin well above that of any image on which the two attacks disagree."""
     torch.manual_seed(0)
     model, x, y, eps = case(test_data)
     model, attack = model.eval().requires_grad_(False), Attack.of(eps)
-    start, accuracies = attacks.uniform_start(x, attack, None), []
-    for network in model, FrozenCopy(model, x, "bf16"):
-        parts = zip(x.split(100), y.split(100), start.split(100), strict=True)
-        found = [attacks.pgd(network, a, attacks.cross_entropy(b), attack, s) for a, b, s in parts]
-        accuracies.append(100 * (model(torch.cat(found)).argmax(1) == y).double().mean().item())
-    print(case.__name__, accuracies)
-    assert 20 < accuracies[0] < 95
-    assert accuracies[1] == pytest.approx(accuracies[0], abs=0.5)
+    start = attacks.uniform_start(x, attack, None)
+
+    def margins(network, rows):
+        found = [
+            attacks.pgd(network, x[part], attacks.cross_entropy(y[part]), attack, start[part])
+            for part in rows.split(100)
+        ]
+        return margin(model(torch.cat(found)), y[rows])
+
+    exact = margins(model, torch.arange(len(x)))
+    assert 0.2 < (exact < 0).double().mean() < 0.95
+    # Emulated bfloat16 is slow, so it leaves out the images that are far from a mistake under the
+    # float32 attack, and those that are as far on the wrong side without any attack.
+    rows = ((exact > -far) & (margin(model(x), y) < far)).nonzero()[:, 0]
+    fast = margins(FrozenCopy(model, x, "bf16"), rows)
+    assert abs((fast < 0).sum() - (exact[rows] < 0).sum()) <= 0.005 * len(x)
 
 
 def test_a_one_step_kl_attack_is_made_in_float32():
