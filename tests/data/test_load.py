@@ -185,7 +185,7 @@ def test_a_new_dataset_is_one_module_and_one_yaml_file(tmp_path):
         r"^`(\S+)`:\n\n```\w+\n(.*?)```", page, re.MULTILINE | re.DOTALL
     ):
         (tmp_path / name).write_text(content)
-    args, env = ("dataset=stripes", "epochs=2", "device=cpu"), {"PYTHONPATH": str(tmp_path)}
-    assert "prepare dataset=stripes" in refused("train", *args, cwd=tmp_path, env=env)
-    assert "200 training and 100 test images" in run("prepare", args[0], cwd=tmp_path, env=env)
-    assert re.search(r"test_error +0 .*n=100", run("train", *args, cwd=tmp_path, env=env))
+    args = "dataset=stripes", "epochs=2", "device=cpu"  # `python -m` imports the copy in its cwd
+    assert "prepare dataset=stripes" in refused("train", *args, cwd=tmp_path)
+    assert "200 training and 100 test images" in run("prepare", args[0], cwd=tmp_path)
+    assert re.search(r"test_error +0 .*n=100", run("train", *args, cwd=tmp_path))
