@@ -36,6 +36,7 @@ def no_figures(monkeypatch):
     """Drawing takes most of a report's time, and many tests read only its text."""
     monkeypatch.setattr("robustgap.report.background.CAN_FORK", False)
     monkeypatch.setattr("robustgap.report.page.render", lambda figure: ({"png": b""}, set()))
+    monkeypatch.setenv("NO_FIGURES", "1")  # for the commands that command_server.py forks
 
 
 @pytest.fixture(scope="module")

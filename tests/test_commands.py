@@ -24,7 +24,7 @@ from robustgap.scheduling import pool, stages
 from robustgap.store.files import atomic
 from robustgap.store.tensors import load_tensors
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_figures")]
 
 STUDY = (*(arg for arg in TINY if "steps" not in arg), "study=demo", "steps=2", "aug=none")
 

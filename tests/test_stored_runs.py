@@ -25,7 +25,11 @@ from robustgap.store.pruning import Pruner
 from robustgap.store.run import Run
 from robustgap.store.studies import load_plan, save_plan
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("stored runs")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.xdist_group("stored runs"),
+    pytest.mark.usefixtures("no_figures"),
+]
 
 GRID = "name=mine", "dataset=digits", "grid.model=[tiny_cnn,mlp]", "grid.method=[standard,trades]"
 SMALL = (

@@ -86,6 +86,9 @@ def start_afresh(command, cwd, env, first_path):
     del sys.modules["sitecustomize"]
     with contextlib.suppress(ModuleNotFoundError):
         importlib.import_module("sitecustomize")
+    if env.get("NO_FIGURES"):
+        sys.modules["robustgap.report.background"].CAN_FORK = False
+        sys.modules["robustgap.report.page"].render = lambda figure: ({"png": b""}, set())
     # Otherwise a command that forgot to seed these would still repeat its results.
     sys.modules["numpy"].random.seed()
     sys.modules["torch"].default_generator.seed()

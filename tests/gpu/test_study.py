@@ -14,7 +14,7 @@ from robustgap.scheduling import stages
 from robustgap.store import profiles, values
 from robustgap.store.run import Run
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_figures")]
 
 STUDY = (
     *("study=tian_small", "dataset=digits", "grid.seed=0", "model.depth=2", "dataset.limit=null"),
