@@ -50,7 +50,7 @@ def test_a_step_does_not_wait_for_the_gpu(tmp_path, method, precision):
 @pytest.mark.parametrize("method", METHODS)
 def test_a_graphed_run_ends_where_an_eager_one_does(tmp_path, method):
     # With eps 0 the two cannot differ by their random starts. The last batch is short.
-    args = method, "optimizer=awp", "batch_size=40", "device=cuda", "epochs=2"
+    args = method, "optimizer=awp", "batch_size=40", "device=cuda", "epochs=2", "history_every=2"
     found = {}
     for eps in 0, 0.1:
         for compiled in False, True:

@@ -18,7 +18,8 @@ from robustgap.training.step import Step
 
 @pytest.mark.slow
 def test_a_run_stopped_before_any_of_its_writes_resumes_to_the_same_bytes(tmp_path, monkeypatch):
-    task, runtime, whole = tiny(tmp_path / "whole", *HARD, "checkpoint_every=1")
+    args = *HARD, "checkpoint_every=1", "history_every=3", "steps=1"
+    task, runtime, whole = tiny(tmp_path / "whole", *args)
     replace, writes = os.replace, []
     monkeypatch.setattr(os, "replace", lambda *paths: (writes.append(paths), replace(*paths)))
     stages.train_task(task, runtime)
@@ -26,7 +27,7 @@ def test_a_run_stopped_before_any_of_its_writes_resumes_to_the_same_bytes(tmp_pa
         f"{name}.safetensors" for name in ("init", "best", "last", "epoch0000", "epoch0002")
     }
     for fatal in range(len(writes)):
-        task, runtime, run = tiny(tmp_path / str(fatal), *HARD, "checkpoint_every=1")
+        task, runtime, run = tiny(tmp_path / str(fatal), *args)
         count = iter(range(1000))
 
         def dying(*paths, count=count, fatal=fatal):

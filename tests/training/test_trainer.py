@@ -41,7 +41,7 @@ def test_a_newer_format_and_changed_data_are_refused(tmp_path, edit, message):
 def test_the_precision_is_kept_on_resume(tmp_path, monkeypatch):
     results = []
     for name, interrupted in ("whole", False), ("resumed", True):
-        task, runtime, run = tiny(tmp_path / name)
+        task, runtime, run = tiny(tmp_path / name, "history_every=3")
         with monkeypatch.context() as patch:
             patch.setattr(devices, "choose_precision", lambda *_: "bf16")
             with pytest.raises(Killed):
