@@ -1,7 +1,6 @@
 """The MNIST network of Tian and Mao, and three tiny models for a CPU."""
 
 from collections import OrderedDict
-from functools import partial
 
 from torch import nn
 
@@ -32,18 +31,45 @@ def small_cnn(
     return with_activation(net, activation)
 
 
-def _plain_block(inputs: int, outputs: int, stride: int) -> nn.Module:
-    return nn.Sequential(conv(inputs, outputs, stride=stride), nn.BatchNorm2d(outputs), nn.ReLU())
-
-
-def _tiny(
-    block: Block,
+def tiny_cnn(
     depth: int = 2,
     width: int = 16,
     channels: PositiveInt = 1,
     size: Size = (8, 8),
     classes: PositiveInt = 10,
     activation: Activation = "relu",
+) -> nn.Module:
+    return with_activation(_tiny(_plain_block, depth, width, channels, size, classes), activation)
+
+
+def tiny_resnet(
+    depth: int = 2,
+    width: int = 16,
+    channels: PositiveInt = 1,
+    size: Size = (8, 8),
+    classes: PositiveInt = 10,
+    activation: Activation = "relu",
+) -> nn.Module:
+    return with_activation(_tiny(BasicBlock, depth, width, channels, size, classes), activation)
+
+
+def tiny_preact(
+    depth: int = 2,
+    width: int = 16,
+    channels: PositiveInt = 1,
+    size: Size = (8, 8),
+    classes: PositiveInt = 10,
+    activation: Activation = "relu",
+) -> nn.Module:
+    return with_activation(_tiny(PreActBlock, depth, width, channels, size, classes), activation)
+
+
+def _plain_block(inputs: int, outputs: int, stride: int) -> nn.Module:
+    return nn.Sequential(conv(inputs, outputs, stride=stride), nn.BatchNorm2d(outputs), nn.ReLU())
+
+
+def _tiny(
+    block: Block, depth: int, width: int, channels: int, size: Size, classes: int
 ) -> nn.Module:
     """The stem halves the image. Until it is 4x4, each block halves it and doubles the width."""
     preact = block is PreActBlock
@@ -56,9 +82,4 @@ def _tiny(
     if preact:
         layers.update(bn=nn.BatchNorm2d(width), relu=nn.ReLU())
     layers.update(flatten=nn.Flatten(), linear=nn.Linear(width * rows * columns, classes))
-    return with_activation(nn.Sequential(layers), activation)
-
-
-tiny_cnn = partial(_tiny, _plain_block)
-tiny_resnet = partial(_tiny, BasicBlock)
-tiny_preact = partial(_tiny, PreActBlock)
+    return nn.Sequential(layers)
