@@ -266,6 +266,15 @@ def test_runs_that_are_open_short_diverged_or_damaged_are_named(tmp_path, no_fig
     assert f"may still be running: {behind.run_id}" in report(tmp_path)
 
 
+def test_a_logged_number_gets_no_unit_from_its_name(tmp_path, no_figures):
+    monitor = monitor_of(network(), tmp_path)
+    for epoch in 1, 2:
+        monitor.step(epoch, recon_error=250 / epoch)
+    report(tmp_path)
+    page = (tmp_path / "reports/mine/index.html").read_text("utf-8")
+    assert ">recon_error</option>" in page and ">test_error (%)</option>" in page
+
+
 def test_runs_with_different_attacks_are_not_pooled(tmp_path):
     loop(tmp_path, 1), loop(tmp_path, 1, seed=1, steps=3)
     with pytest.raises(Refusal, match="evaluated at different attack"):

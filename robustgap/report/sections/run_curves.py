@@ -12,17 +12,20 @@ from robustgap.report.findings import Findings
 from robustgap.report.sections.learning_curves import error_curves
 from robustgap.results.columns import ACCURACY_LOST, label
 from robustgap.results.results_table import Unsupported
+from robustgap.results.table_schema import STANDARD
 
 # For the errors, and again for all other columns. With more values, a page is slow to open.
 MAX_VALUES = 600_000
 _KEYS = ["run_id", "epoch"]
 _NO_CURVES = {*_KEYS, "test_size", ACCURACY_LOST}
+_PERCENT = {name for name, column in STANDARD.items() if column.unit == "percent"}
+_PERCENT |= {"val_error", "val_robust_error"}  # only a history has these
 
 
 def _values(findings: Findings) -> tuple[pd.DataFrame, dict[str, str]]:
     """The values by run and epoch, and each column's title."""
     epochs, history = findings.epochs, findings.history.set_index(_KEYS)
-    titles = {n: f"{n} (%)" if n.endswith("_error") else n for n in history}
+    titles = {n: f"{n} (%)" if n in _PERCENT else n for n in history}
     if epochs is None:
         return history, titles
     measured = epochs.numbers.assign(run_id=epochs.levels["run_id"]).set_index(_KEYS)
