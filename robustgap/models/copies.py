@@ -75,3 +75,16 @@ def restoring(tensors: Iterable[Tensor]) -> Iterator[None]:
     finally:
         with torch.no_grad():
             copy_all(tensors, saved)
+
+
+@contextmanager
+def restoring_buffers(model: nn.Module, weights: Iterable[Tensor] = ()) -> Iterator[None]:
+    """Restore `weights` and the model's buffers, also one that a layer replaces by a new tensor."""
+    held = [(module, dict(module.named_buffers(recurse=False))) for module in model.modules()]
+    try:
+        with restoring([*weights, *model.buffers()]):
+            yield
+    finally:
+        for module, buffers in held:
+            for name, buffer in buffers.items():
+                module._buffers[name] = buffer

@@ -20,7 +20,7 @@ from robustgap.config import Recipe, Runtime
 from robustgap.data.images import Data
 from robustgap.errors import Refusal, one_line, warn_once
 from robustgap.formatting import join_words
-from robustgap.models.copies import restoring
+from robustgap.models.copies import restoring_buffers
 from robustgap.randomness import generator_states
 from robustgap.store import profiles
 from robustgap.training.step import Step
@@ -49,7 +49,7 @@ def speed_up(step: Step, x: Tensor, y: Tensor, mode: str = "compiled") -> dict[s
     for name, apply in techniques.items():
         functions = step.trained.call, step.attacked
         try:
-            with restoring(step.model.state_dict().values()), step.spare_states():
+            with restoring_buffers(step.model, step.model.parameters()), step.spare_states():
                 apply(step, x, y)
             notes[name] = "on"
         except Exception as error:

@@ -12,7 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from robustgap.config import derive_seed
 from robustgap.data.images import Data
-from robustgap.models.copies import copy_all, restoring
+from robustgap.models.copies import copy_all, restoring_buffers
 from robustgap.randomness import seed_all
 from robustgap.training.batches import epoch_batches
 from robustgap.training.logged_numbers import BatchLog
@@ -33,7 +33,7 @@ def prepare_evaluation(step: Step, data: Data, epoch: int) -> None:
     batches = epoch_batches(data.train, data.extra, recipe, epoch, state.augmentation)
     uncompiled = AutocastModel(live, step.frozen.precision)
     with ExitStack() as stack:
-        stack.enter_context(restoring([*live.parameters(), *live.buffers()]))
+        stack.enter_context(restoring_buffers(live, live.parameters()))
         stack.enter_context(step.spare_states())
         with torch.no_grad():
             copy_all(live.parameters(), state.eval_model.parameters())

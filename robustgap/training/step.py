@@ -13,7 +13,7 @@ from robustgap.config import Recipe
 from robustgap.devices import autocast
 from robustgap.errors import Refusal
 from robustgap.models.attack_model import make_attack_model
-from robustgap.models.copies import copy_model, restoring
+from robustgap.models.copies import copy_model, restoring_buffers
 from robustgap.store.nested_state import pack, unpack
 from robustgap.training import methods
 from robustgap.training.logged_numbers import BatchLog, EpochLog
@@ -159,5 +159,5 @@ class Step:
         return value.detach()
 
     def _backward_again(self, loss: Loss) -> Tensor:
-        with restoring(self.model.buffers()):  # batch norm counts each batch once
+        with restoring_buffers(self.model):  # batch norm counts each batch once
             return self._differentiate(loss)

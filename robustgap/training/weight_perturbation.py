@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from robustgap.errors import Refusal
-from robustgap.models.copies import restoring
+from robustgap.models.copies import restoring_buffers
 from robustgap.models.tracing import LAYERS, parameters_in_use
 from robustgap.training.methods import Loss
 
@@ -39,7 +39,7 @@ def perturbed_backward(
     """
     unperturbed = loss()
     gradients = torch.autograd.grad(unperturbed, weights, materialize_grads=True)
-    with restoring([*weights, *model.buffers()]):
+    with restoring_buffers(model, weights):
         with torch.no_grad():
             norms = torch.stack(torch._foreach_norm(gradients))
             # Not in place, because two parameters that are added share one gradient.

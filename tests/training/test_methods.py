@@ -150,6 +150,24 @@ def test_awp_moves_each_of_two_matrices_that_are_added_by_its_own_share():
     assert moves.tolist() == pytest.approx([0.1, 0.1])
 
 
+@pytest.mark.parametrize("sam", [False, True])
+def test_a_layer_that_replaces_its_buffer_counts_only_the_unperturbed_pass(sam):
+    class RunningMean(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("mean", torch.zeros(10))
+
+        def forward(self, x):
+            self.mean = 0.9 * self.mean + 0.1 * x.detach().mean(0)
+            return x
+
+    _, x, y = problem()
+    model = nn.Sequential(nn.Flatten(), nn.Linear(64, 10), RunningMean()).double()
+    expected = 0.1 * model[:2](x).mean(0)
+    perturbed_backward(model, [model[1].weight], training.standard(model, x, y, None), 0.1, sam)
+    torch.testing.assert_close(model[2].mean, expected)
+
+
 def test_a_step_never_reads_a_value_from_the_device(tmp_path):
     # Meta tensors have no values, so any wait for one raises.
     for method in "at", "trades", "mart":
