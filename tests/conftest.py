@@ -13,6 +13,7 @@ from helpers import skip_or_fail
 
 # Tiny models gain nothing from threads, and the tests run side by side.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+gc.set_threshold(50_000)  # Hydra and the imports make many objects, and little garbage
 # A shell's background job ignores SIGINT, and would pass that on to the commands under test.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
