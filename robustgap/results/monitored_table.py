@@ -127,7 +127,9 @@ def _describe(runs: Runs, rows: Sequence[Row], factors: Sequence[str]) -> StudyI
             }
             for run in done.values()
         },
-        planned=with_states([*rows, *waiting_rows(runs)], rows, waiting, factors),
+        planned=with_states([*rows, *waiting_rows(runs)], rows, waiting, factors)
+        if waiting
+        else None,
         history_images={split: format_range(counts) for split, counts in images.items()},
     )
     return with_measures(info, rows)

@@ -127,7 +127,8 @@ def describe_study(
             for split, count in start.get("history_images", known).items():
                 images[split].append(count)
     tasks = {task.id: task for task in plan.tasks}
-    planned = [planned_row(tasks[c.run_id], c.checkpoint, c.levels, None) for c in plan.cells]
+    planned = (planned_row(tasks[c.run_id], c.checkpoint, c.levels, None) for c in plan.cells)
+    is_complete = len(rows) >= len(plan.cells)
     info = StudyInfo(
         factors=plan.factors,
         expected_models=len(plan.cells),
@@ -141,7 +142,7 @@ def describe_study(
         best_epochs=best_epochs,
         part=_part(plan),
         run_facts=facts,
-        planned=with_states(planned, rows, statuses, plan.factors),
+        planned=None if is_complete else with_states(planned, rows, statuses, plan.factors),
         history_images={split: format_range(counts) for split, counts in images.items()},
     )
     return with_measures(info, rows)
@@ -174,11 +175,9 @@ def software(record: Mapping[str, Any]) -> str:
 
 
 def with_states(
-    planned: Sequence[Row], done: Sequence[Row], runs: Sequence[RunStatus], factors: Sequence[str]
-) -> pd.DataFrame | None:
-    """The planned models, each with its state. None if all of them are done."""
-    if len(done) >= len(planned):
-        return None
+    planned: Iterable[Row], done: Sequence[Row], runs: Sequence[RunStatus], factors: Sequence[str]
+) -> pd.DataFrame:
+    """The planned models, each with its state."""
     measured = {(row.run_id, row.checkpoint) for row in done}
     diverged, rows = {run.id for run in runs if run.state == "diverged"}, []
     for row in planned:
