@@ -80,11 +80,10 @@ def restoring(tensors: Iterable[Tensor]) -> Iterator[None]:
 @contextmanager
 def restoring_buffers(model: nn.Module, weights: Iterable[Tensor] = ()) -> Iterator[None]:
     """Restore `weights` and the model's buffers, also one that a layer replaces by a new tensor."""
-    held = [(module, dict(module.named_buffers(recurse=False))) for module in model.modules()]
+    held = [(m, *named) for m in model.modules() for named in m.named_buffers(recurse=False)]
     try:
-        with restoring([*weights, *model.buffers()]):
+        with restoring([*weights, *(buffer for _, _, buffer in held)]):
             yield
     finally:
-        for module, buffers in held:
-            for name, buffer in buffers.items():
-                module._buffers[name] = buffer
+        for module, name, buffer in held:
+            module._buffers[name] = buffer
