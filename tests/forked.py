@@ -11,6 +11,7 @@ import socket
 import subprocess
 import sys
 import sysconfig
+import threading
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -64,8 +65,15 @@ class Forked:
         return self.returncode
 
     def communicate(self, timeout=None):
-        with self.stdout:
-            output = self.stdout.read()
+        """After `timeout` seconds, the command is killed."""
+        limit = threading.Timer(timeout, self.kill)
+        limit.start()
+        try:
+            with self.stdout:
+                output = self.stdout.read()
+        finally:
+            limit.cancel()
+            limit.join()
         self.wait(timeout)
         return output, None
 

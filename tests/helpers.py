@@ -45,7 +45,7 @@ def run(verb, *args, cwd, env=None, code=0, fresh=False):
     """Run a command to its end, check its exit status, and return all that it printed."""
     with start(verb, *args, cwd=cwd, env=env, fresh=fresh) as process:
         try:
-            output = process.communicate()[0]
+            output = process.communicate(timeout=500)[0]
         finally:
             process.kill()
     assert process.returncode == code, output

@@ -313,7 +313,7 @@ def test_the_guides_other_loops_work(tmp_path, name, ranks, unused_port):
         processes.append(Forked([tmp_path / f"with_{name}.py"], tmp_path, env))
     with ExitStack() as stack:
         for process in list(map(stack.enter_context, processes)):
-            output = process.communicate()[0]
+            output = process.communicate(timeout=500)[0]
             assert process.returncode == 0, output
     (run_id,) = robustgap.runs(tmp_path / "outputs", name)["run_id"]
     history = robustgap.history(run_id, tmp_path / "outputs")

@@ -1,11 +1,12 @@
 """`analyze table=FILE` as a user runs it."""
 
 import re
+import subprocess
+import sys
 
 import pandas as pd
 import pytest
-from forked import Forked
-from helpers import environment, refused, run
+from helpers import refused, run
 
 TABLE = """\
 Results of the sweep;;;;;;
@@ -72,8 +73,7 @@ def test_running_out_of_memory_gives_a_remedy(tmp_path):
         "robustgap.analyze.main()"
     )
     (tmp_path / "t.csv").write_text("gap,m\n1,2\n2,3\n")
-    (script := tmp_path / "short_of_memory.py").write_text(code)
-    with Forked([script, "table=t.csv"], tmp_path, environment()) as process:
-        said = process.communicate()[0]
-    assert process.returncode == 1 and "Traceback" not in said
-    assert "Out of memory" in said and "fewer rows" in said
+    command = [sys.executable, "-c", code, "table=t.csv"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 1 and "Traceback" not in result.stderr
+    assert "Out of memory" in result.stderr and "fewer rows" in result.stderr
